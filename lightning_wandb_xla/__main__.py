@@ -1,0 +1,41 @@
+"""``python -m lightning_wandb_xla``."""
+
+import argparse
+import sys
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m lightning_wandb_xla")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    emulate = commands.add_parser("emulate", help="run an unchanged script on an emulated TPU")
+    emulate.add_argument("--layout", default="v3-8", help="v2-8, v3-8 (the default), v4-8, v5e-8, or PxT as in 2x2")
+    emulate.add_argument("--hosts", type=int, default=1, help="how many hosts; with several, each works in ./host<N>")
+    emulate.add_argument("--first-core", type=int, default=0, help="the position of ordinal 0, counted over all hosts")
+    emulate.add_argument("--timeout", type=float, default=120, help="seconds that a core waits in a collective")
+    emulate.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    emulate.add_argument("script")
+    emulate.add_argument("arguments", nargs=argparse.REMAINDER)
+
+    check = commands.add_parser("check", help="train briefly on every core, and test each guarantee")
+    check.add_argument("--json", action="store_true", help="print the report as JSON")
+    check.add_argument("--online", action="store_true", help="upload the run, to test your login too")
+
+    options = parser.parse_args()
+    if options.command == "check":
+        from lightning_wandb_xla.testing import check as self_check
+
+        return self_check.main(options.json, options.online)
+    from lightning_wandb_xla.testing import emulator, launch
+
+    try:
+        tpu = emulator.Emulator.of(
+            options.layout, hosts=options.hosts, first_core=options.first_core, timeout=options.timeout
+        )
+    except (ValueError, ModuleNotFoundError) as error:
+        emulate.error(str(error))
+    return launch.run(tpu, [options.script, *options.arguments], options.is_module)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

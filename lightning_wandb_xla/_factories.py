@@ -1,0 +1,17 @@
+"""Lightning's ``callbacks_factory`` entry points. Every Trainer and Fabric calls them, so they import nothing early."""
+
+from importlib import import_module
+
+logger_constructed = False
+
+
+def _callbacks(module: str) -> list[object]:
+    return [import_module(module, __package__).XlaRankCallback._automatic()] if logger_constructed else []
+
+
+def for_lightning() -> list[object]:
+    return _callbacks(".callback")
+
+
+def for_pytorch_lightning() -> list[object]:
+    return _callbacks(".pytorch_lightning")

@@ -1,0 +1,36 @@
+"""Reads a checkpoint callback's state for ``log_model``."""
+
+import os
+from typing import Any
+
+from torch import Tensor
+
+from lightning_wandb_xla.upstream import lightning, xla
+
+
+def describe(callback: Any, name: str, policy: str) -> list[dict[str, Any]]:
+    """Each checkpoint that the callback keeps now, with the stock logger's aliases and metadata."""
+    best = getattr(callback, "best_model_path", "")
+    scores = {
+        getattr(callback, "last_model_path", ""): getattr(callback, "current_score", None),
+        best: getattr(callback, "best_model_score", None),
+        **getattr(callback, "best_k_models", {}),
+    }
+    settings = {callback.__class__.__name__: lightning.checkpoint_settings(callback)}
+    return [
+        {
+            "path": path if "://" in path else os.path.abspath(path),
+            "name": name,
+            "policy": policy,
+            "aliases": ["latest", "best"] if path == best else ["latest"],
+            "metadata": {"score": _number(score), "original_filename": os.path.basename(path), **settings},
+        }
+        for path, score in scores.items()
+        if path
+    ]
+
+
+def _number(score: Any) -> Any:
+    if not isinstance(score, Tensor):
+        return score
+    return None if score.is_xla and not xla.is_computed(score) else score.item()  # the writer is alone here

@@ -1,0 +1,1 @@
+"""Gets values off the device cheaply: deferred reads, per-core values and ``watch``."""

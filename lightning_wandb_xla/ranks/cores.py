@@ -1,0 +1,96 @@
+"""Which core the caller is.
+
+A PJRT thread is recognised by its call stack, so it does not matter how late we first see it. A thread that it starts
+from then on, and a process that it forks, belong to the same core. A thread that was started earlier belongs to none.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch.utils.data import get_worker_info
+
+from lightning_wandb_xla.upstream import python, torch, xla
+
+_MARK = "_lightning_wandb_xla_core"
+
+
+class Core(NamedTuple):
+    ordinal: int
+    world: int | None  # None: not known, but there may be others
+    local: int
+    host: int
+
+
+#: Called in a PJRT thread as it leaves, with its exception if it has one.
+on_leave: list[Callable[[BaseException | None], None]] = []
+#: The ordinals of the PJRT threads that this process has seen.
+seen: set[int] = set()
+
+
+def thread_core() -> Core | None:
+    """The core of a PJRT thread, or of something that one started."""
+    thread = threading.current_thread()
+    if mark := getattr(thread, _MARK, None):
+        return mark[0]
+    if not xla.in_worker() or (task := xla.core_task()) is None:
+        return None
+    runtime = xla.runtime()
+    core = Core(runtime.global_ordinal(), runtime.global_device_count(), runtime.local_ordinal(), runtime.host_index())
+    setattr(thread, _MARK, (core, os.getpid()))
+    seen.add(core.ordinal)
+    python.before_thread_start(_inherit)
+    task.add_done_callback(_leave)
+    return core
+
+
+def _inherit(thread: threading.Thread) -> None:
+    setattr(thread, _MARK, getattr(threading.current_thread(), _MARK, None))
+
+
+def _leave(task: Future[Any]) -> None:
+    try:
+        for hook in on_leave:
+            hook(task.exception())
+    finally:
+        setattr(threading.current_thread(), _MARK, None)  # the pool may give this thread another device
+
+
+def process_core() -> Core | None:
+    """What SPMD, ``torch.distributed`` or ``torch.multiprocessing.spawn`` says of this process."""
+    if core := spmd_core():
+        return core
+    index = torch.spawn_index()
+    if torch.in_process_group():
+        local = int(os.environ.get("LOCAL_RANK", index or 0))
+        host = int(os.environ.get("NODE_RANK", os.environ.get("GROUP_RANK", 0)))
+        return Core(dist.get_rank(), dist.get_world_size(), local, host)
+    return None if index is None else Core(int(os.environ.get("RANK", index)), None, index, 0)
+
+
+def spmd_core() -> Core | None:
+    """Under SPMD each host is one replica, and every one of them has XLA ordinal 0."""
+    runtime = xla.runtime()
+    if runtime is None or not runtime.is_spmd():
+        return None
+    return Core(runtime.process_index(), runtime.process_count(), 0, runtime.process_index())
+
+
+def strategy_core(strategy: Any) -> Core:
+    """The caller's core, once a Lightning strategy has set up its environment."""
+    place = (getattr(strategy, name, 0) for name in ("global_rank", "world_size", "local_rank", "node_rank"))
+    return thread_core() or spmd_core() or Core(*place)
+
+
+def is_helper_process() -> bool:
+    """Whether this is a DataLoader worker, or a process that a PJRT thread forked."""
+    mark = getattr(threading.current_thread(), _MARK, None)
+    return get_worker_info() is not None or (mark is not None and mark[1] != os.getpid())
+
+
+def on_several_hosts(core: Core) -> bool:
+    """For a PJRT thread."""
+    return core.world != xla.runtime().local_device_count()

@@ -1,0 +1,89 @@
+"""Our entry in a checkpoint, and how to read it back without running the file's code or loading its weights."""
+
+import os
+import pickle
+import zipfile
+from typing import Any
+
+from fsspec.core import url_to_fs
+
+from lightning_wandb_xla.notices import say
+from lightning_wandb_xla.run.handle import Handle
+
+KEY = "lightning_wandb_xla"
+#: The config key that names the run which a checkpoint came from.
+ORIGIN = "origin_run"
+#: Later versions may add fields, and must keep ``id``, ``project`` and ``entity``.
+VERSION = 1
+
+
+def entry(handle: Handle) -> dict[str, Any]:
+    return {"version": VERSION, "id": handle.id, "project": handle.project, "entity": handle.entity}
+
+
+def run_in(checkpoint: Any) -> dict[str, Any] | None:
+    found = checkpoint.get(KEY) if isinstance(checkpoint, dict) else None
+    return found if isinstance(found, dict) and isinstance(found.get("id"), str) else None
+
+
+def continued(init: dict[str, Any], where: "str | os.PathLike[str]") -> dict[str, Any]:
+    """``wandb.init``'s arguments for the run that the checkpoint at ``where`` names; unchanged if there is none."""
+    fs, path = url_to_fs(os.fspath(where))
+    if (file := _newest(fs, path)) is None:
+        return init
+    try:
+        with fs.open(file, "rb") as stream, zipfile.ZipFile(stream) as archive:
+            name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+            run = run_in(_InertUnpickler(archive.open(name)).load())
+    except Exception as error:
+        raise ValueError(
+            f"resume_from_checkpoint: {file} is corrupt, or is not a checkpoint ({error!r}). Remove it, or name"
+            " another file."
+        ) from error
+    if run is None:
+        say(f"{file} names no W&B run, so a new run starts.")
+        return init
+    if "fork_from" in init:
+        raise ValueError("resume_from_checkpoint continues a run and fork_from starts a new one. Pass one of them.")
+    named = {name: run[name] for name in ("id", "project", "entity") if run.get(name)}
+    for name, value in named.items():
+        if init.get(name, value) != value:
+            raise ValueError(
+                f"{name}={init[name]!r} clashes with resume_from_checkpoint: {file} belongs to {name} {value!r}."
+                " Remove one of the two arguments."
+            )
+    return {**init, **named}
+
+
+def _newest(fs: Any, path: str) -> str | None:
+    if not fs.exists(path):
+        return None
+    if fs.isfile(path):
+        return path
+
+    def is_checkpoint(file: str) -> bool:
+        folder, name = os.path.split(file)
+        # A sharded checkpoint is a folder that keeps all but the weights in meta.pt.
+        return (name.endswith(".ckpt") and not name.startswith(".")) or (name == "meta.pt" and folder.endswith(".ckpt"))
+
+    return max(filter(is_checkpoint, fs.find(path)), key=lambda file: (fs.modified(file), file), default=None)
+
+
+class _Inert:
+    """Takes the place of every class, function and tensor in the pickle."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "_Inert":
+        return _Inert()
+
+    __setstate__ = __setitem__ = append = extend = add = __init__
+
+
+class _InertUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return _Inert
+
+    def persistent_load(self, saved_id: Any) -> None:
+        return None

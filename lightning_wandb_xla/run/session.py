@@ -1,0 +1,397 @@
+"""One logger's run, as one process sees it. Every copy of the logger in a process shares it.
+
+Guaranteed: a run is created or attached once a process, under a lock, and only for the writer; only its owner ends it;
+copying calls nothing in wandb. Not guaranteed: any order between rows from different threads of the writer.
+"""
+
+import dataclasses
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from lightning_wandb_xla.notices import Once, warn
+from lightning_wandb_xla.ranks import binding, cores, hosts
+from lightning_wandb_xla.ranks.cores import Core
+from lightning_wandb_xla.run import ending, failures, models, opening, options, origin, process, sharing
+from lightning_wandb_xla.run.board import Board
+from lightning_wandb_xla.run.handle import Handle
+from lightning_wandb_xla.run.link import Link
+from lightning_wandb_xla.run.outbox import Outbox
+from lightning_wandb_xla.run.standin import Journal, StandIn
+from lightning_wandb_xla.upstream import lightning, python, xla
+from lightning_wandb_xla.upstream import wandb as upstream
+
+#: A process that has logged this much without launching anything is taken to be its own job.
+JOURNAL_LIMIT = 1000
+LOST = "lost_rows"
+
+S = TypeVar("S", bound="Session")
+
+
+class Session:
+    #: What a copy in another process gets, beside the handle.
+    TRAVELS: tuple[str, ...] = ("journal", "service", "finished", "known_from_birth", "per_core", "axis")
+
+    def __init__(self, key: str, init: dict[str, Any]) -> None:
+        self.key, self.init, self.board = key, init, Board(key)
+        self.handle: Handle | None = None
+        self.journal = Journal()
+        self.service: str | None = None  # where the writer is to create the run
+        self.finished = False
+        self.known_from_birth = False  # every core gets the handle with the logger
+        self.per_core = False
+        self.axis = True  # plot against Lightning's step, and not against wandb's
+        self._inherited: list[Link] = []
+        self._reset()
+
+    def _reset(self) -> None:
+        """Everything that belongs to one process."""
+        self.link: Link | None = None
+        self.seat: Core | None = None  # what a strategy said
+        self.joined: set[int] = set()
+        self.origin: origin.Origin | None = None  # None if it was constructed elsewhere
+        self.owned = False  # this process ends the run
+        self.adopted = False  # no: the user does
+        self.arrived = False  # it was pickled to this process
+        self.outsider = False  # another process is known to write this run
+        self.undecided = False  # another launcher may be about to create it
+        self.awaited = False  # another core is creating it now
+        self.stages = 0  # in progress
+        self.trained = self.superseded = False
+        self.once = Once()
+        self.stand_in = StandIn(self)
+        self._outbox: Outbox | None = None
+        self._lock = threading.RLock()
+        self._opening = self._ending = False
+        self._lost = 0
+        self._shown: list[list[str]] = []
+
+    # Birth and copies
+
+    @classmethod
+    def start(cls: type[S], init: dict[str, Any], eager: bool, run: Any = None, **attributes: Any) -> S:
+        """The session for a new logger. It is an existing one if the logger names a run that is open here."""
+        source = origin.find()
+        if isinstance(run, StandIn):
+            run, init = None, {"id": run.id}
+        run = run or opening.users_run(init)
+        name = run.id if run else options.named_id(init)
+        with process.lock:
+            session: Any = next((one for one in process.sessions if one._is(source.key, name)), None)
+            fresh = session is None
+            if fresh:
+                session = cls(source.key, init)
+                session.origin = source
+                process.add(session)
+            vars(session).update(attributes)
+        if fresh or session.key == source.key:
+            session._begin(source, eager, run)
+        if not any(other.stages for other in process.sessions):
+            process.make_current(session)
+        return session
+
+    def _is(self, key: str, run_id: str | None) -> bool:
+        mine = self.handle.id if self.handle else options.named_id(self.init)
+        return self.key == key or (run_id is not None and run_id == mine and (self.origin is not None or self.arrived))
+
+    def _begin(self, source: origin.Origin, eager: bool, run: Any) -> None:
+        core = self.core()
+        if source.first or python.in_child() and core is not None:
+            self.board.create()
+        if source.first:
+            self.own()
+        else:
+            self.outsider = core is None and not python.in_child() and self.board.has()
+            self.awaited = eager and sharing.can_await(core)
+        self.undecided = core is None and (not source.first or hosts.may_have_peers())
+        try:
+            if run is not None and (core is None or core.ordinal == 0):
+                self.open(adopt=run)
+            elif eager and (core is not None or not (self.undecided or python.in_child())):
+                self.writer()
+            elif eager and source.first and hosts.may_be_pod():
+                opening.prepare(self)
+        except BaseException:
+            self.finished = True
+            process.remove(self)
+            raise
+        self.known_from_birth = self.link is not None and core is None
+
+    def own(self) -> None:
+        if not self.owned:
+            self.owned = True
+            process.boards.append(self.board.create())
+
+    def __deepcopy__(self: S, memo: Any) -> S:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {name: getattr(self, name) for name in self.TRAVELS}
+        handle = self.refresh()
+        return _arrive, (type(self), self.key, {} if handle else options.without_key(self.init), handle, state)
+
+    def forked(self) -> None:
+        if self.link is not None:
+            self._inherited.append(self.link)  # never collected: its sockets are the parent's too
+            self.refresh()
+        self.board = Board(self.board.key)  # with a lock that no thread holds
+        self._reset()
+
+    # Who and what
+
+    def core(self) -> Core | None:
+        return cores.thread_core() or self.seat or cores.process_core()
+
+    def holds(self, run: Any) -> bool:
+        return self.link is not None and self.link.run is run
+
+    def refresh(self) -> Handle | None:
+        """The handle, with the config as it is now."""
+        if self.link is not None and self.link.run is not None and self.handle is not None:
+            config, locked = upstream.config_of(self.link.run)
+            self.handle = dataclasses.replace(self.handle, config=config, locked=locked)
+        return self.identity(wait=False)
+
+    def identity(self, wait: bool = True) -> Handle | None:
+        if self.handle is None:
+            self.handle = sharing.look_up(self, wait and self.awaited)
+            self.awaited &= not wait
+        return self.handle
+
+    def writer(self, create: bool = True) -> Link | None:
+        """The open run if the caller is its writer, else None. ``create=False`` attaches at most."""
+        if self.finished or not self._is_writer():
+            return None
+        if self.link is not None and not self._opening:
+            return self.link
+        return self.open() if create or self.identity(wait=False) else None
+
+    def _is_writer(self) -> bool:
+        core = cores.thread_core() or self.seat
+        if core is None and self.link is not None and self.origin is not None and not self.joined:
+            return True
+        if cores.is_helper_process() or python.importing_main_again():
+            return False
+        if core := core or cores.process_core():
+            if core.ordinal not in self.joined:
+                self._join(core)
+            return core.ordinal == 0
+        if self.outsider or (xla.in_worker() and python.in_child()):
+            return False
+        return (self.owned and self.board.has("run")) or (not self.undecided and lightning.process_rank() == 0)
+
+    def _join(self, core: Core) -> None:
+        self.joined.add(core.ordinal)
+        binding.bind()
+        process.arm()
+        failures.arrive(self.board, core.ordinal)
+
+    def open(self, adopt: Any = None) -> Link | None:
+        with self._lock:
+            if self.link is None and not self._opening and not self.finished:  # wandb reads wandb.run as it starts
+                self._opening = True
+                try:
+                    journal = opening.open_run(self, adopt)
+                finally:
+                    self._opening = False
+                self.undecided, self.journal = False, Journal()
+                process.arm()
+                if journal is not None and self.link is not None:
+                    journal.replay(self.link.run)
+                self.capture_console(process.current is self)
+            return None if self._opening else self.link
+
+    @property
+    def experiment(self) -> Any:
+        link = self.writer()
+        return self.stand_in if link is None or link.run is None or link.dead else link.run
+
+    def capture_console(self, on: bool) -> None:
+        if self.link is not None and not self.adopted:
+            self.link.capture_console(on, _is_first_core if python.in_child() else None)
+
+    # Writes
+
+    def log(self, data: Mapping[str, Any], step: int | None = None, commit: bool | None = None) -> None:
+        """What ``run.log`` becomes. Values may be on a device, so ``metrics.recorder`` provides it."""
+        raise NotImplementedError
+
+    def _remembers(self) -> bool:
+        """Whether this process may yet turn out to be the one that creates the run."""
+        if self.origin is None or self.finished or self.outsider or self.seat or cores.thread_core():
+            return False
+        return self.link is None and not cores.is_helper_process()
+
+    def remember_config(self, values: dict[str, Any]) -> None:
+        if self._remembers():
+            self.journal.config.update(values)
+
+    def remember(self, method: str, *args: Any, **kwargs: Any) -> None:
+        if self._remembers() and len(self.journal.calls) < JOURNAL_LIMIT:
+            self.journal.calls.append((method, args, kwargs))
+            if len(self.journal.calls) == JOURNAL_LIMIT:
+                self._stop_waiting()
+
+    def _stop_waiting(self) -> None:
+        """No strategy has come, so Lightning's rank stands."""
+        if self.undecided and self.owned and not self.outsider and lightning.process_rank() == 0:
+            self.undecided = False
+            self.writer()
+
+    @property
+    def outbox(self) -> Outbox:
+        if self._outbox is None:
+            with process.lock:
+                self._outbox = self._outbox or Outbox(self.lose)
+        return self._outbox
+
+    def lose(self, cause: str) -> None:
+        self._lost += 1
+        self.once(cause.partition("(")[0], f"Rows are being lost because {cause}. The run's {LOST!r} will count them.")
+
+    def flush(self) -> None:
+        """Return once wandb's service has every row that is ready, or at a deadline. Any thread may call it."""
+        link, outbox = self.link, self._outbox
+        if outbox is not None:
+            if link is not None:
+                outbox.put(link.history.flush)
+            if not outbox.flush():
+                self.once("stuck", "wandb or the device has stopped answering, so the last rows may be lost.")
+        if link is not None:
+            link.acknowledge()
+        if self._lost:
+            self.board.post(f"lost-{os.getpid()}", self._lost)
+
+    # Endings
+
+    def tick(self) -> None:
+        """Twice a second, where the run is open."""
+        self.show_failures()
+
+    def show_failures(self) -> None:
+        link, found = self.link, failures.found(self.board)
+        if link is not None and link.live and found != self._shown:
+            self._shown = found
+            failures.show(link.run, found)
+
+    def settle(self, error: BaseException | None) -> None:
+        """The calling core is done: give up whatever it still holds."""
+
+    def leave(self, error: BaseException | None) -> None:
+        """The calling core, or the launcher, is done for now."""
+        core = self.core()
+        ordinal = None if core is None else core.ordinal
+        if error is not None and failures.is_failure(error):
+            failures.post(self.board, ordinal, error)
+        else:
+            error = None
+        try:
+            self.settle(error)
+            if not ordinal:
+                models.upload(self, final=False)
+            self.flush()
+        finally:
+            if ordinal is not None:
+                self.joined.discard(ordinal)
+                failures.depart(self.board, ordinal)
+
+    def preempt(self) -> None:
+        """Workers only flush: launchers also send them SIGTERM when a sibling has failed."""
+        if self.owned and not self.board.read_all("failure-") and (link := self.open_if_created()) and link.live:
+            link.run.mark_preempting()
+        self.flush()
+
+    def open_if_created(self) -> Link | None:
+        """For the owner of a run that a worker may have created."""
+        if self.link is None and self.board.has("run") and not self.board.has("finished"):
+            try:
+                self.open()
+            except RuntimeError as error:
+                self.once("unreachable", str(error))
+        return self.link
+
+    def finish(self, exit_code: int | None = None) -> None:
+        """End the run if the caller owns it; otherwise hand over the caller's rows."""
+        if self.finished or cores.is_helper_process():
+            return
+        self.leave(None)
+        core = cores.thread_core()
+        if self.owned and (core is None or core.ordinal == 0):
+            self.end(exit_code)
+        elif self.origin is not None and core is None and self.link is None:  # another rank's logger has ended
+            self.finished = True
+            process.remove(self)
+
+    def finish_run(self, exit_code: int | None = None) -> None:
+        """What ``run.finish`` becomes. For an adopted run this is the user's own call."""
+        self.adopted = False
+        self.finish(exit_code)
+
+    def end(self, exit_code: int | None, limit: float | None = None) -> None:
+        with process.lock:
+            if self._ending or self.finished:
+                return
+            self._ending = True
+        if self.journal.config or self.journal.calls:
+            self._stop_waiting()
+        link = self.open_if_created()
+        try:
+            self.wrap_up()
+        except Exception as error:
+            warn(f"The run's last updates failed: {error!r}")
+        finally:
+            self.finished = True
+            process.remove(self)
+            self.board.post("finished")
+            self.link, self._ending = None, False
+            if link is not None:
+                link.close()
+                if self.adopted:
+                    upstream.release(link.run)
+                else:
+                    failed = int(bool(failures.found(self.board)))
+                    ending.finish(link, failed if exit_code is None else exit_code, limit)
+
+    def wrap_up(self) -> None:
+        """The owner's last writes."""
+        models.upload(self, final=True)
+        self.flush()
+        self.show_failures()
+        if self._outbox is not None:
+            self._outbox.close()
+            self._outbox = None
+        lost = sum({**self.board.read_all("lost-"), f"lost-{os.getpid()}": self._lost}.values())
+        if lost and self.link is not None and self.link.live:
+            self.link.run.summary[LOST] = lost
+
+    def resume(self) -> None:
+        """Take up again a run that was finished only because another logger began to train."""
+        if self.handle is not None:
+            self.init = {name: value for name, value in self.init.items() if not name.endswith("_from")}
+            self.init.update(id=self.handle.id)
+            self.init.pop("resume", None)
+        self.board.remove("run", "told", "finished", "dead")
+        self.handle, self.finished, self.superseded, self.known_from_birth = None, False, False, False
+        process.add(self)
+
+
+def _is_first_core() -> bool:
+    core = cores.thread_core()
+    return core is None or core.ordinal == 0
+
+
+def _arrive(cls: type[S], key: str, init: dict[str, Any], handle: Handle | None, state: dict[str, Any]) -> S:
+    with process.lock:
+        session: Any = next((one for one in process.sessions if one.key == key), None)
+        if session is not None and session.owned:  # a copy within the launcher
+            return session
+        if session is None:
+            session = cls(key, init)
+        if session.link is None:
+            vars(session).update(state, handle=handle, origin=None, undecided=False, arrived=True)
+        if not session.finished:
+            process.add(session)
+            process.make_current(session)
+    process.expect_cores()
+    return session

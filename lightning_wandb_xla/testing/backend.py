@@ -1,0 +1,205 @@
+"""What the local server stores, and its answers to wandb's requests: runs, files, resume, artifacts and grid sweeps."""
+
+import collections
+import itertools
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+
+from lightning_wandb_xla.testing.reader import Run
+
+Json = dict[str, Any]
+_ENTITY = "tester"
+_HISTORY, _SUMMARY, _CONSOLE = "wandb-history.jsonl", "wandb-summary.json", "output.log"
+
+
+@dataclass
+class _Stored:
+    fields: Json = field(default_factory=dict)
+    streams: dict[str, dict[int, str]] = field(default_factory=lambda: collections.defaultdict(dict))
+    exit_code: int | None = None
+    preempted: bool = False
+
+    def lines(self, name: str) -> list[str]:
+        return [line for _, line in sorted(self.streams[name].items())]
+
+    @property
+    def summary(self) -> str:
+        return ["{}", *self.lines(_SUMMARY)][-1]
+
+
+class Backend:
+    """A GraphQL operation is answered by the method of its name."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._runs: dict[str, _Stored] = {}
+        self._artifacts: dict[str, Json] = {}
+        self._uploads: dict[str, Json] = collections.defaultdict(dict)  # by run or artifact, then by name
+        self._trials: list[Json] = []
+
+    def handle(self, path: str, body: bytes) -> Json:
+        if path.startswith("/upload/"):
+            _, _, owner, name = path.split("/", 3)
+            self._uploads[owner][name] = body if name == "wandb_manifest.json" else None
+            return {}
+        request = json.loads(body)
+        if path.endswith("/file_stream"):
+            return self._stream(self._runs[path.split("/")[-2]], request)
+        named = re.search(r"(?:query|mutation)\s+([A-Z]\w+)", request["query"])
+        operation = getattr(self, named[1] if named else "Viewer", lambda variables: {})
+        variables = request.get("variables") or {}
+        return {"data": operation(variables.get("input", variables))}
+
+    def runs(self) -> list[Run]:
+        return [self._view(name, stored) for name, stored in self._runs.items()]
+
+    def _view(self, name: str, stored: _Stored) -> Run:
+        names = {"name": "displayName", "project": "project", "entity": "entity", "group": "groupName"}
+        names |= {"job_type": "jobType", "notes": "notes", "sweep": "sweep", "tags": "tags"}
+        config = json.loads(stored.fields.get("config", "{}"))
+        return Run(
+            id=name,
+            config={key: item["value"] for key, item in config.items() if key != "_wandb"},
+            history=[json.loads(line) for line in stored.lines(_HISTORY)],
+            summary=json.loads(stored.summary),
+            console=[re.sub(r"^(ERROR )?\d{4}-\S+ ", "", line.rstrip("\n")) for line in stored.lines(_CONSOLE)],
+            files=list(self._uploads[name]),
+            artifacts=[one["view"] for one in self._artifacts.values() if one["runName"] == name and "view" in one],
+            exit_code=stored.exit_code,
+            preempted=stored.preempted,
+            **{ours: stored.fields[theirs] for ours, theirs in names.items() if theirs in stored.fields},
+        )
+
+    def _stream(self, run: _Stored, request: Json) -> Json:
+        for name, chunk in request.get("files", {}).items():
+            run.streams[name].update(enumerate(chunk["content"], chunk["offset"]))
+        if request.get("complete"):
+            run.exit_code = request.get("exitcode", 0)
+        run.preempted |= bool(request.get("preempting"))
+        return {"exitcode": None, "limits": {}}
+
+    def _slot(self, owner: str, name: str) -> Json:
+        return {"name": name, "id": name, "uploadUrl": f"{self._url}/upload/{owner}/{name}", "uploadHeaders": []}
+
+    # The user and the server
+
+    def Viewer(self, variables: Json) -> Json:
+        names = dict.fromkeys(("id", "entity", "username", "name"), _ENTITY)
+        lists: Json = {"teams": {"edges": []}, "apiKeys": {"edges": []}}
+        return {"viewer": {**names, **lists, "email": None, "admin": False, "deletedAt": None, "flags": "{}"}}
+
+    GetViewer = GetDefaultEntity = Viewer
+
+    def ServerFeaturesQuery(self, variables: Json) -> Json:
+        return {"serverInfo": {"features": []}}
+
+    def InputFields(self, variables: Json) -> Json:
+        return dict.fromkeys(("TypeInfo", "__type"), {"inputFields": []})
+
+    # Runs
+
+    def _bucket(self, name: str) -> Json:
+        run = self._runs[name]
+        fields, entity = run.fields, {"id": "entity", "name": run.fields["entity"]}
+        return {
+            "id": name,
+            "name": name,
+            "displayName": fields["displayName"],
+            "sweepName": fields.get("sweep"),
+            "project": {"id": "project", "name": fields["project"], "entity": entity},
+            "config": fields.get("config", "{}"),
+            "tags": fields.get("tags"),
+            "historyLineCount": len(run.streams[_HISTORY]),
+        }
+
+    def UpsertBucket(self, variables: Json) -> Json:
+        name = variables.get("name") or variables["id"]
+        new = name not in self._runs
+        defaults = {"entity": _ENTITY, "project": "uncategorized", "displayName": f"run-{len(self._runs) + 1}"}
+        run = self._runs.setdefault(name, _Stored(defaults))
+        run.fields.update({key: value for key, value in variables.items() if value not in (None, "")})
+        return {"upsertBucket": {"inserted": new, "bucket": self._bucket(name)}}
+
+    def RunStoppedStatus(self, variables: Json) -> Json:
+        return {"project": {"run": {"stopped": False}}}
+
+    def RunResumeStatus(self, variables: Json) -> Json:
+        if (run := self._runs.get(variables["name"])) is None:
+            return {"model": {"bucket": None}}
+        run.exit_code, run.preempted = None, False
+        tails = {"historyTail": json.dumps(run.lines(_HISTORY)[-1:]), "eventsTail": "[]", "eventsLineCount": 0}
+        rest = {"summaryMetrics": run.summary, "logLineCount": len(run.streams[_CONSOLE]), "wandbConfig": '{"t": 1}'}
+        return {"model": {"bucket": {**self._bucket(variables["name"]), **tails, **rest}}}
+
+    def RewindRun(self, variables: Json) -> Json:
+        run, metric = self._runs[variables["runName"]], variables["metricName"]
+        kept = [line for line in run.lines(_HISTORY) if json.loads(line)[metric] <= variables["metricValue"]]
+        run.streams[_HISTORY], run.exit_code = dict(enumerate(kept)), None
+        return {"rewindRun": {"rewoundRun": self._bucket(variables["runName"])}}
+
+    def CreateRunFiles(self, variables: Json) -> Json:
+        files = [self._slot(variables["run"], name) for name in variables["files"]]
+        return {"createRunFiles": {"runID": variables["run"], "uploadHeaders": [], "files": files}}
+
+    # Artifacts
+
+    def ArtifactType(self, variables: Json) -> Json:
+        return {"project": None}
+
+    def CreateArtifact(self, variables: Json) -> Json:
+        self._artifacts[id := f"artifact-{len(self._artifacts)}"] = variables
+        return {"createArtifact": {"artifact": {"id": id, "state": "PENDING", "artifactSequence": {}}}}
+
+    def _manifest(self, id: str) -> Json:
+        return {"artifactManifest": {"id": id, "file": self._slot(id, "wandb_manifest.json")}}
+
+    def CreateArtifactManifest(self, variables: Json) -> Json:
+        return {"createArtifactManifest": self._manifest(variables["artifactID"])}
+
+    def UpdateArtifactManifest(self, variables: Json) -> Json:
+        return {"updateArtifactManifest": self._manifest(variables["artifactManifestID"])}
+
+    def CreateArtifactFiles(self, variables: Json) -> Json:
+        edges = [
+            {"node": {**self._slot(file["artifactID"], file["name"]), "artifact": {"id": file["artifactID"]}}}
+            for file in variables["artifactFiles"]
+        ]
+        return {"createArtifactFiles": {"files": {"edges": edges}}}
+
+    def CommitArtifact(self, variables: Json) -> Json:
+        id = variables["artifactID"]
+        artifact, contents = self._artifacts[id], json.loads(self._uploads[id]["wandb_manifest.json"])["contents"]
+        artifact["view"] = {
+            "name": artifact["artifactCollectionName"],
+            "type": artifact["artifactTypeName"],
+            "aliases": [alias["alias"] for alias in artifact["aliases"] or ()],
+            "metadata": json.loads(artifact.get("metadata") or "{}"),
+            "files": {name: entry.get("ref") for name, entry in contents.items()},
+        }
+        return {"commitArtifact": {"artifact": {"id": id, "digest": artifact["digest"]}}}
+
+    # Sweeps
+
+    def UpsertSweep(self, variables: Json) -> Json:
+        grid = yaml.safe_load(variables["config"])["parameters"]
+        for values in itertools.product(*(choice["values"] for choice in grid.values())):
+            self._trials.append({name: {"value": value} for name, value in zip(grid, values, strict=True)})
+        project = {"id": "project", "name": variables.get("projectName"), "entity": {"id": "entity", "name": _ENTITY}}
+        return {"upsertSweep": {"sweep": {"name": "sweep", "project": project}, "configValidationWarnings": []}}
+
+    def CreateAgent(self, variables: Json) -> Json:
+        return {"createAgent": {"agent": {"id": "agent"}}}
+
+    def Heartbeat(self, variables: Json) -> Json:
+        commands: list[Json] = [{"type": "exit"}]
+        if json.loads(variables.get("runState") or "{}"):  # a trial is still running
+            commands = []
+        elif self._trials:
+            commands = [{"type": "run", "run_id": f"trial{len(self._trials)}", "args": self._trials.pop(0)}]
+        return {"agentHeartbeat": {"agent": {"id": "agent"}, "commands": json.dumps(commands)}}
+
+    AgentHeartbeat = Heartbeat

@@ -1,0 +1,84 @@
+"""A test double of the W&B server, which the real wandb client talks to over loopback."""
+
+import gzip
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+from lightning_wandb_xla.testing.backend import Backend
+from lightning_wandb_xla.testing.reader import Run
+
+
+class LocalServer:
+    """Use it as a context manager, and give ``env`` to the process under test.
+
+    It keeps what wandb sends. It is no evidence of how the real server behaves.
+    """
+
+    def __init__(self) -> None:
+        #: While true, every request is answered with 503.
+        self.down = False
+        self._lock = threading.Lock()
+        self._http = _Server(("127.0.0.1", 0), _Handler)
+        self._http.owner = self
+        self.url = f"http://127.0.0.1:{self._http.server_port}"
+        self.env = {"WANDB_BASE_URL": self.url, "WANDB_API_KEY": "0" * 40, "WANDB_MODE": "online"}
+        self._backend = Backend(self.url)
+
+    def __enter__(self) -> "LocalServer":
+        threading.Thread(target=self._http.serve_forever, args=(0.05,), daemon=True).start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._http.shutdown()
+        self._http.server_close()
+
+    @property
+    def runs(self) -> list[Run]:
+        """What the server holds now, oldest run first."""
+        with self._lock:
+            return self._backend.runs()
+
+    def _answer(self, path: str, body: bytes) -> tuple[int, Any]:
+        with self._lock:
+            try:
+                return (503, {}) if self.down else (200, self._backend.handle(path, body))
+            except Exception as error:  # not 5xx, which wandb would try again for ever
+                return 400, {"errors": [{"message": f"The test server cannot answer this: {error!r}"}]}
+
+
+class _Server(ThreadingHTTPServer):
+    owner: LocalServer
+
+    def handle_error(self, *args: Any) -> None:
+        """Clients get killed in tests."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def _body(self) -> bytes:
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        while self.headers.get("Transfer-Encoding") == "chunked":
+            size = int(self.rfile.readline(), 16)
+            body += self.rfile.read(size + 2)[:size]
+            if size == 0:
+                break
+        return gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body
+
+    def do_POST(self) -> None:
+        status, answer = self.server.owner._answer(self.path, self._body())
+        data = json.dumps(answer).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    do_PUT = do_GET = do_POST
+
+    def log_message(self, *args: Any) -> None:
+        pass

@@ -1,0 +1,67 @@
+"""Private names of the standard library."""
+
+import multiprocessing
+import multiprocessing.util
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from types import FrameType
+from typing import Any
+
+from lightning_wandb_xla.upstream.patching import patch
+
+
+def importing_main_again() -> bool:
+    """Whether a spawned child is still importing the user's script and unpickling its task."""
+    return getattr(multiprocessing.current_process(), "_inheriting", False)
+
+
+def in_child() -> bool:
+    return multiprocessing.parent_process() is not None or importing_main_again()
+
+
+def child_task() -> tuple[Any, tuple[Any, ...]]:
+    """The function that this child process runs, and its arguments."""
+    process = multiprocessing.current_process()
+    return getattr(process, "_target", None), getattr(process, "_args", ())
+
+
+def launch_number(index: int) -> int:
+    """A number that the children of one launch share, and those of the parent's other launches do not."""
+    target, args = child_task()
+    if getattr(target, "__module__", "") == "concurrent.futures.process":
+        return os.fstat(args[0]._reader.fileno()).st_ino  # the pool's task pipe
+    return multiprocessing.current_process()._identity[-1] - index
+
+
+def at_child_exit(function: Callable[[], None]) -> None:
+    """``atexit`` for a multiprocessing child, which leaves through ``os._exit``."""
+    multiprocessing.util.Finalize(None, function, exitpriority=100)
+
+
+def pool_task(module: str, function: str) -> Future[Any] | None:
+    """The future of the thread-pool task that is running now, if that task is ``module``'s ``function``.
+
+    It is the only way to learn how a task ends once the task has begun.
+    """
+    frame: FrameType | None = sys._getframe()
+    inside = False
+    while frame is not None:
+        name = frame.f_globals.get("__name__")
+        inside |= name == module and frame.f_code.co_name == function
+        if inside and name == "concurrent.futures.thread" and hasattr(frame.f_locals.get("self"), "future"):
+            return frame.f_locals["self"].future
+        frame = frame.f_back
+    return None
+
+
+def before_thread_start(hook: Callable[[threading.Thread], None]) -> None:
+    """Call ``hook(new_thread)`` in the thread that starts it. Python keeps no record of a thread's parent."""
+
+    def start(original: Any, thread: threading.Thread) -> None:
+        hook(thread)
+        original(thread)
+
+    patch("threading", "Thread.start", start, "helper threads do not inherit their core's rank")

@@ -1,0 +1,58 @@
+"""Private names of torch."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lightning_wandb_xla.upstream import python
+
+
+def spawn_index() -> int | None:
+    """This process's index, if ``torch.multiprocessing.spawn`` started it. That launcher sets no variable."""
+    target, args = python.child_task()
+    return args[1] if getattr(target, "__module__", "") == "torch.multiprocessing.spawn" else None
+
+
+def in_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _store(name: str) -> tuple[Any, str]:
+    # The store is no collective, so a rank that lacks our logger cannot hang the others. torchrun keeps it on restart.
+    key = f"lightning_wandb_xla/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+    return dist.distributed_c10d._get_default_store(), key
+
+
+def store_set(name: str, text: str) -> None:
+    store, key = _store(name)
+    store.set(key, text)
+
+
+def store_get(name: str) -> str | None:
+    store, key = _store(name)
+    return store.get(key).decode() if store.check([key]) else None
+
+
+def current_value(tensor: torch.Tensor) -> torch.Tensor:
+    """An XLA tensor's value as of now, at no cost on the device.
+
+    An in-place operation swaps the tensor inside the functional wrapper, and leaves the old one as it was.
+    ``clone()`` would do too, but it adds an output to the next graph, and so a compile.
+    """
+    if not torch._is_functional_tensor(tensor):
+        return tensor
+    torch._sync(tensor)
+    return torch._from_functional_tensor(tensor)
+
+
+def change_mark(tensor: torch.Tensor) -> int:
+    """Differs once the tensor has been changed in place. The caller must keep its ``current_value`` alive."""
+    return id(current_value(tensor)) if tensor.is_inference() else tensor._version
+
+
+def is_sharded(parameter: torch.Tensor) -> bool:
+    """Whether this process holds only a part of it: DTensor, FSDP, XLA FSDP or DeepSpeed's ZeRO-3."""
+    marks = ("placements", "_is_flat_param", "_fsdp_flattened", "_is_sharded", "ds_id")
+    return any(hasattr(parameter, mark) for mark in marks)

@@ -1,0 +1,124 @@
+"""Private names of torch-xla. Nothing here imports it unasked or starts its runtime in a launcher."""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lightning_wandb_xla.upstream import python
+from lightning_wandb_xla.upstream.patching import patch
+
+_PJRT = "torch_xla._internal.pjrt"
+_GOOGLE_PCI_VENDOR = "0x1ae0"
+_core_hooks: list[Callable[[], None]] = []
+
+
+def _native() -> Any:
+    return sys.modules["torch_xla"]._XLAC
+
+
+def runtime() -> Any:
+    """``torch_xla.runtime`` if it has been started, else None. Asking it anything earlier would start it."""
+    return (
+        sys.modules["torch_xla"].runtime if _PJRT in sys.modules and _native()._xla_runtime_is_initialized() else None
+    )
+
+
+def in_worker() -> bool:
+    return _PJRT in sys.modules and "PJRT_LOCAL_PROCESS_RANK" in os.environ
+
+
+def core_task() -> Future[Any] | None:
+    """If the caller is a PJRT thread, the future that will hold how its function ended."""
+    return python.pool_task(_PJRT, "_thread_fn")
+
+
+def before_core_starts(hook: Callable[[], None]) -> None:
+    """In a worker: call ``hook`` in each PJRT thread, before the user's function. Unpickling happens earlier."""
+    if not python.in_child() or hook in _core_hooks:
+        return
+    _core_hooks.append(hook)
+
+    def call(original: Any, spawned: Any) -> Any:
+        for each in _core_hooks:
+            each()
+        return original(spawned)
+
+    patch(_PJRT, "_SpawnFn.__call__", call, "a core joins the run only when it first uses the logger")
+
+
+def has_tpu_chips() -> bool:
+    if "torch_xla" not in sys.modules:  # importing it is slow and sets variables, so look for a reason first
+        vendors = (path.read_text().strip() for path in Path("/sys/bus/pci/devices").glob("*/vendor"))
+        if _GOOGLE_PCI_VENDOR not in vendors or not importlib.util.find_spec("torch_xla"):
+            return False
+    return _tpu().num_available_chips() > 0
+
+
+def count_hosts() -> int:
+    """May ask the cloud's metadata server, with no timeout."""
+    return _tpu().num_tpu_workers()
+
+
+def _tpu() -> Any:
+    return importlib.import_module("torch_xla._internal.tpu")
+
+
+def can_defer() -> bool:
+    names = ("_get_xla_tensor_debug_info", "_xla_get_cpu_tensors", "_xla_sync_multi", "_xla_step_marker")
+    return all(hasattr(_native(), name) for name in names)
+
+
+def is_computed(tensor: torch.Tensor) -> bool:
+    """Whether reading it runs no graph. ``_check_tensor_need_materialization`` says so of a clone too, wrongly."""
+    return "XLAData: None" not in _native()._get_xla_tensor_debug_info(tensor)
+
+
+def read(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Copy to the host in one transfer, without the GIL."""
+    return _native()._xla_get_cpu_tensors(list(tensors))
+
+
+def compute(tensor: torch.Tensor) -> None:
+    """Start this tensor's own graph, and leave everything else pending."""
+    _native()._xla_sync_multi([tensor], devices=[], wait=False)
+
+
+def sync() -> None:
+    sys.modules["torch_xla"].sync()
+
+
+def wait_for_device() -> None:
+    _native()._xla_wait_device_ops([_native()._xla_get_default_device()])
+
+
+def after_next_sync(hook: Callable[[], None]) -> None:
+    sys.modules["torch_xla.core.xla_model"].add_step_closure(hook)
+
+
+def compile_count() -> int:
+    """How many graphs this process has compiled."""
+    return (_native()._xla_counter_value("UncachedCompile") or 0) if runtime() else 0
+
+
+def before_sync(hook: Callable[[], None]) -> None:
+    """Call ``hook`` before each sync. A sync gives away the old buffer of every tensor that was changed in place."""
+
+    def sync(original: Any, *args: Any, **kwargs: Any) -> Any:
+        hook()
+        return original(*args, **kwargs)
+
+    for name in ("_xla_step_marker", "_xla_sync_multi"):
+        patch("torch_xla", f"_XLAC.{name}", sync, "a row may be lost if its tensor is changed in place")
+
+
+def gather_text(text: str) -> list[str]:
+    """A collective. Unlike Lightning's ``broadcast``, it pads texts of unequal length."""
+    import torch_xla.core.xla_model as xm
+
+    return [payload.decode() for payload in xm.rendezvous("lightning_wandb_xla", text.encode())]
