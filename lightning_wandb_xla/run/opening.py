@@ -1,5 +1,6 @@
 """Creates a run, attaches to it, or adopts the user's."""
 
+import contextlib
 import os
 import secrets
 from typing import TYPE_CHECKING, Any
@@ -69,6 +70,9 @@ def _create(session: "Session") -> upstream.Run:
         os.environ["WANDB_SERVICE"] = session.service
     if "WANDB_SERVICE" not in os.environ:
         session.own()  # the service that wandb starts now will die with this process
+    if "dir" in init and init["mode"] != "disabled":
+        with contextlib.suppress(OSError):  # wandb then says so, and takes a temporary folder
+            os.makedirs(init["dir"], exist_ok=True)  # or it warns of a missing git root
     theirs = upstream.global_run()
     run = wandb.init(**init)
     upstream.restore_global_run(theirs)  # disabled mode sets it

@@ -1,0 +1,78 @@
+import importlib.util
+import os
+
+# Before anything imports wandb or torch-xla: no test may reach beyond loopback.
+for _name in [name for name in os.environ if name.startswith("WANDB_")]:
+    del os.environ[_name]
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_BASE_URL="http://127.0.0.1:1",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_X_DISABLE_STATS="true",
+    TPU_SKIP_MDS_QUERY="1",
+    TPU_ACCELERATOR_TYPE="v3-8",
+    PJRT_DEVICE="CPU",
+    OMP_NUM_THREADS="1",
+)
+
+import pytest  # noqa: E402
+import wandb  # noqa: E402
+from harness import Job  # noqa: E402
+
+from lightning_wandb_xla.run import process  # noqa: E402
+from lightning_wandb_xla.testing import LocalServer  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-xla", action="store_true", help="fail instead of skipping tests that need torch-xla")
+
+
+def pytest_collection_modifyitems(config, items):
+    if importlib.util.find_spec("torch_xla"):
+        return
+    if config.getoption("--require-xla"):
+        raise pytest.UsageError("torch-xla is not installed, so the XLA tests would be skipped")
+    for item in items:
+        if item.get_closest_marker("xla"):
+            item.add_marker(pytest.mark.skip(reason="needs torch-xla"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    """Keeps wandb away from the developer's own key, settings and cache."""
+    home = tmp_path_factory.mktemp("home")
+    os.environ.update({f"WANDB_{name}_DIR": str(home / name) for name in ("CONFIG", "CACHE", "DATA", "ARTIFACT")})
+    os.environ["NETRC"] = str(home / "netrc")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_job_outlives_its_module():
+    yield
+    while Job.started:
+        Job.started.pop().kill()
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """For a test that logs in this very process."""
+    monkeypatch.chdir(tmp_path)
+    yield tmp_path
+    for session in list(process.sessions):
+        session.finish()
+        process.remove(session)
+    wandb.teardown()
+
+
+@pytest.fixture
+def server():
+    with LocalServer() as server:
+        yield server
+
+
+@pytest.fixture
+def online(server, here, monkeypatch):
+    for name, value in server.env.items():
+        monkeypatch.setenv(name, value)
+    yield server
+    server.down = False
+    wandb.teardown()

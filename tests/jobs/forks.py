@@ -1,0 +1,32 @@
+"""Forks while another thread is inside wandb's console lock, which would block the child's first print."""
+
+import os
+import sys
+import threading
+
+import common
+import wandb
+from wandb.sdk.lib import console_capture
+
+from lightning_wandb_xla import XlaSafeWandbLogger
+
+common.count_calls(wandb, "_attach")
+logger = XlaSafeWandbLogger()
+for step in range(2):
+    holding, forked = threading.Event(), threading.Event()
+
+    def hold(holding=holding, forked=forked):
+        with console_capture._module_rlock:
+            holding.set()
+            forked.wait()
+
+    threading.Thread(target=hold).start()
+    holding.wait()
+    if (child := os.fork()) == 0:
+        print("from the child")
+        wandb.config.update({"child": 1})
+        common.note("child", run=wandb.run)
+        sys.exit()  # runs the inherited exit handlers
+    forked.set()
+    os.waitpid(child, 0)
+    logger.log_metrics({"tag": 100.0 * step}, step)

@@ -1,0 +1,47 @@
+"""LAUNCHER...: the logger with no Trainer and no Fabric."""
+
+import sys
+
+import torch
+import wandb
+from common import note
+
+from lightning_wandb_xla import XlaSafeWandbLogger
+
+
+def work(index, logger, way):
+    logger = logger or XlaSafeWandbLogger(save_dir=way)
+    wandb.config.update({f"config_{index}": 1})  # before any use of the logger
+    value = torch.ones((), device="cpu" if way.startswith("torch") else "xla")
+    for step in range(3):
+        logger.log_metrics({"tag": value * 100 * step + index}, step)  # still pending when the function returns
+
+
+def share(index, logger, model):
+    logger.watch(model)
+
+
+def fail(index, logger):
+    if index == 1:
+        raise ValueError("boom")
+
+
+def launch(way):
+    logger = None if way.endswith("inside") else XlaSafeWandbLogger(save_dir=way)
+    if way.startswith("torch"):
+        return torch.multiprocessing.spawn(work, (logger, way), nprocs=2)
+    import torch_xla
+    import torch_xla.distributed.xla_multiprocessing as xmp
+
+    if way == "launch":
+        return torch_xla.launch(work, (logger, way))
+    function, args = {"shared": (share, (torch.nn.Linear(1, 1),)), "failing": (fail, ())}.get(way, (work, (way,)))
+    try:
+        xmp.spawn(function, (logger, *args), start_method="fork")
+    except (RuntimeError, ValueError) as error:
+        note(way, error=str(error))
+
+
+if __name__ == "__main__":
+    for way in sys.argv[1:]:
+        launch(way)

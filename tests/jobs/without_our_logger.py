@@ -1,0 +1,58 @@
+"""Jobs on the emulator that have no logger of ours."""
+
+import sys
+
+import common
+import torch
+import torch_xla.core.xla_model as xm
+import torch_xla.distributed.xla_multiprocessing as xmp
+from common import note
+from lightning.pytorch.loggers import CSVLogger, WandbLogger
+from lightning.pytorch.utilities import rank_zero_only
+
+from lightning_wandb_xla import XlaRankCallback, XlaSafeWandbLogger
+
+
+class Model(common.Regression):
+    def on_train_end(self):
+        weights = self.linear.weight.detach().cpu().flatten().tolist()
+        note(
+            self.kind,
+            ordinal=self.global_rank,
+            rank=rank_zero_only.rank + 0,
+            type=type(rank_zero_only.rank).__name__,
+            weights=weights,
+        )
+
+
+def fit(kind, logger, **kwargs):
+    model = Model()
+    model.kind = kind
+    common.trainer(logger, "tpu", **kwargs).fit(model)
+    note(f"{kind} launcher", weights=model.linear.weight.flatten().tolist())
+
+
+def mismatched(index):
+    xm.all_reduce("sum", torch.ones(1 + (index == 2), device="xla"))
+
+
+def abandoned(index):
+    if index != 2:
+        xm.rendezvous("")
+
+
+def attempt(kind, function, *args, **kwargs):
+    try:
+        function(*args, **kwargs)
+    except Exception as error:
+        note(kind, error=f"{type(error).__name__}: {error}")
+
+
+if __name__ == "__main__":
+    note("arguments", argv=sys.argv[1:])
+    attempt("stock", fit, "stock fit", WandbLogger(save_dir="stock"))
+    attempt("mismatched", xmp.spawn, mismatched, start_method="fork")
+    attempt("abandoned", xmp.spawn, abandoned, start_method="fork")
+    fit("callback", CSVLogger("csv"), callbacks=[XlaRankCallback(), XlaRankCallback()])
+    XlaSafeWandbLogger(mode="disabled")  # from here on, every Trainer gets the automatic callback
+    fit("untouched", False)

@@ -1,0 +1,159 @@
+"""Exceptions, kills and signals."""
+
+import json
+import os
+import signal
+import time
+
+import common
+import pytest
+from harness import Job, until, xla
+
+TPU = xla("tpu", "2x2", id="2x2")
+
+
+def fit(folder, setup, layout, *args, **kwargs):
+    return Job(folder, "fit.py", "--setup", setup, *args, layout=layout, **kwargs)
+
+
+@pytest.mark.parametrize(("setup", "layout"), [TPU, ("ddp_fork", None), ("cpu", None)])
+def test_a_caught_exception_fails_the_run_and_keeps_its_rows_and_checkpoint(tmp_path, setup, layout):
+    core = int(setup != "cpu")
+    arguments = [
+        "--fault",
+        "raise",
+        "--core",
+        core,
+        "--catch",
+        "--checkpoint-every",
+        1,
+        "--logger",
+        '{"log_model": true}',
+    ]
+    run = fit(tmp_path, setup, layout, *arguments).wait().run()
+    assert (
+        run.exit_code == 1
+        and "failed" in run.tags
+        and "ValueError: boom" in (run.path / "files/failure.txt").read_text()
+    )
+    assert run.series("tag") == common.tags(2)
+    assert [one["metadata"]["original_filename"] for one in run.artifacts] == ["epoch=0-step=2.ckpt"]
+
+
+def test_an_exception_on_another_ddp_rank_fails_the_run(tmp_path):
+    run = fit(tmp_path, "ddp", None, "--fault", "raise", "--core", 1, "--catch").wait().run()
+    assert run.exit_code == 1 and run.series("tag") == common.tags(2)
+
+
+@pytest.mark.parametrize(("setup", "layout"), [TPU, ("cpu", None)])
+def test_a_later_stage_that_succeeds_clears_the_failure(tmp_path, server, setup, layout):
+    fit(tmp_path, setup, layout, "--fault", "raise", "--catch", "--then", "refit", env=server.env).wait()
+    (run,) = server.runs
+    assert (run.exit_code, run.tags, run.summary.get("failure")) == (0, [], None)
+    assert run.series("tag") == common.tags(2) + common.tags(4)
+
+
+def test_the_scripts_own_exit_code_is_the_runs(tmp_path):
+    assert fit(tmp_path, "cpu", None, "--fault", "exit").wait(3).run().exit_code == 3
+
+
+@pytest.mark.parametrize(("setup", "layout"), [TPU, ("ddp_fork", None)])
+def test_a_killed_writer_fails_the_run_and_loses_two_steps_at_most(tmp_path, setup, layout):
+    arguments = [
+        "--fault",
+        "kill",
+        "--at",
+        10,
+        "--epochs",
+        3,
+        "--checkpoint-every",
+        3,
+        "--logger",
+        '{"log_model": true}',
+    ]
+    run = fit(tmp_path, setup, layout, *arguments, "--catch").wait().run()
+    assert run.exit_code == 1 and not run.preempted
+    assert run.series("tag") in [common.tags(steps) for steps in (8, 9, 10)]
+    assert [one["metadata"]["original_filename"] for one in run.artifacts] == ["epoch=2-step=9.ckpt"]
+
+
+@pytest.mark.xla
+def test_a_failure_shows_while_the_other_cores_block(tmp_path, server):
+    job = fit(tmp_path, "tpu", "v3-8", "--fault", "raise-alone", "--core", 5, env=server.env)
+    job.await_note("paused", 7)
+    (raising,) = job.await_note("raising")
+    until(
+        lambda: "failed" in server.runs[0].tags and "failure.txt" in server.runs[0].files,
+        raising["time"] + 10 - time.time(),
+    )
+    assert "Core 5 failed:\nTraceback" in job.output and "ValueError: boom" in job.output
+    assert job.process.poll() is None and server.runs[0].exit_code is None
+    job.tell("go")
+    job.wait(1)
+    assert server.runs[0].exit_code == 1
+
+
+@pytest.mark.parametrize(("setup", "layout", "cores"), [xla("tpu", "2x2", 4), ("cpu", None, 1)])
+@pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["launcher", "group"])
+def test_ctrl_c_fails_the_run_even_if_it_is_caught(tmp_path, setup, layout, cores, send):
+    job = fit(tmp_path, setup, layout, "--fault", "pause", "--catch")
+    job.await_note("paused", cores)
+    send(job.process.pid, signal.SIGINT)
+    run = job.wait(seconds=30).run()
+    assert run.exit_code == 1 and run.series("tag") == common.tags(2) and not run.preempted
+
+
+@pytest.mark.parametrize(
+    ("setup", "layout", "cores", "send", "eager"),
+    [
+        xla("tpu", "v3-8", 8, os.kill, True, id="4x2-launcher"),
+        xla("tpu", "2x2", 4, os.killpg, False, id="2x2-group-lazy"),
+        pytest.param("ddp_fork", None, 2, os.kill, True, id="ddp_fork-launcher"),
+    ],
+)
+def test_sigterm_with_the_default_action(tmp_path, server, setup, layout, cores, send, eager):
+    arguments = [
+        "--fault",
+        "pause",
+        "--checkpoint-every",
+        1,
+        "--logger",
+        json.dumps({"log_model": True, "eager": eager}),
+    ]
+    job = fit(tmp_path, setup, layout, *arguments, *([] if eager else ["--no-early-row"]), env=server.env)
+    job.await_note("paused", cores)
+    sent = time.monotonic()
+    send(job.process.pid, signal.SIGTERM)
+    job.wait(-signal.SIGTERM, seconds=30)
+    until(lambda: not job.processes(), sent + 30 - time.monotonic())
+    (run,) = server.runs
+    assert run.preempted and run.exit_code == 143 and run.series("tag") == common.tags(2) and len(run.artifacts) == 1
+
+
+def test_sigterm_leaves_lightnings_graceful_stop_alone(tmp_path):
+    job = fit(tmp_path, "cpu", None, "--fault", "pause")
+    job.await_note("paused")
+    job.process.terminate()
+    until(lambda: "Received SIGTERM" in job.output)
+    job.tell("go")
+    run = job.wait().run()
+    assert (tmp_path / "rescue/on_exception.ckpt").is_file()
+    assert run.preempted and run.exit_code == 1 and run.series("tag") == common.tags(3)
+
+
+@pytest.mark.xla
+def test_sigterm_calls_the_earlier_handler_and_kills_nothing(tmp_path):
+    job = fit(tmp_path, "tpu", "2x2", "--fault", "pause", "--handler")
+    workers = {note["pid"] for note in job.await_note("paused", 4)}
+    for pid in (job.process.pid, *workers):
+        os.kill(pid, signal.SIGTERM)
+    assert {note["pid"] for note in job.await_note("handler", 3)} == {job.process.pid, *workers}
+    job.tell("go")
+    run = job.wait().run()
+    assert run.preempted and run.exit_code == 0 and run.series("tag") == common.tags(4)
+
+
+@pytest.mark.xla
+def test_dataloader_workers_keep_the_earlier_handler(tmp_path):
+    job = fit(tmp_path, "tpu", "2x1", "--fault", "loader", "--handler").wait()
+    assert [note["handler"].split(" at ")[0] for note in job.notes("loader")] == ["<function handler"] * 2

@@ -1,0 +1,111 @@
+"""Several loggers in one process, and sweeps."""
+
+import gc
+import threading
+import tracemalloc
+import weakref
+
+import common
+import psutil
+import pytest
+import wandb
+from harness import Job, until, xla
+
+from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.testing import read_run, read_runs
+
+
+class Fold(common.Regression):
+    def on_train_start(self):
+        wandb.log({"plain": self.logger.experiment.name})
+        print(f"training {wandb.run.name}")
+        self.ended = sorted(run.name for run in read_runs(".") if run.exit_code is not None)
+
+
+@pytest.mark.parametrize("make", [list, iter], ids=["up-front", "one-by-one"])
+def test_each_logger_is_its_own_run(here, make):
+    names = [f"fold{i}" for i in range(5)]
+    for i, logger in enumerate(make(XlaSafeWandbLogger(name, name) for name in names)):
+        common.trainer(logger).fit(model := Fold())
+        assert model.ended == names[:i]
+    wandb.finish()
+    for name in names:
+        run = read_run(name)
+        assert (run.series("tag"), run.summary["plain"], run.exit_code) == (common.tags(4), name, 0)
+        assert [line for line in run.console if line.startswith("training")] == [f"training {name}"]
+
+
+def test_an_earlier_fold_can_still_be_tested(online):
+    trainers = [common.trainer(XlaSafeWandbLogger()) for _ in range(2)]
+    for trainer in trainers:
+        trainer.fit(common.Regression())
+    for trainer in trainers:
+        trainer.test(trainer.lightning_module, verbose=False)
+        trainer.logger.finish()
+    assert [(len(run.series("tag")), len(run.series("test")), run.exit_code) for run in online.runs] == [(4, 1, 0)] * 2
+
+
+def test_a_logger_that_names_an_open_run_shares_it(here):
+    for _ in range(2):
+        common.trainer(XlaSafeWandbLogger(id="cell")).fit(common.Regression())
+    wandb.finish()
+    assert read_run(here).series("tag") == common.tags(4) * 2
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_the_users_run_is_adopted_and_left_open(here, explicit):
+    with wandb.init(name="mine", reinit="create_new" if explicit else None) as run:
+        for _ in range(2):
+            with XlaSafeWandbLogger(experiment=run if explicit else None) as logger:
+                common.trainer(logger).fit(common.Regression())
+        run.log({"later": 1})
+    found = read_run(here)
+    assert (found.series("tag"), found.summary["later"], found.exit_code) == (common.tags(4) * 2, 1, 0)
+
+
+@pytest.mark.parametrize("order", [(True, False), (False, True)])
+def test_each_logger_gets_the_mode_that_it_asked_for(online, monkeypatch, order):
+    monkeypatch.delenv("WANDB_MODE")
+    for offline in order:
+        XlaSafeWandbLogger(id=f"offline-{offline}", offline=offline).finish()
+    assert [run.id for run in online.runs] == ["offline-False"]
+    assert [run.id for run in read_runs(".") if run.path.name.startswith("offline")] == ["offline-True"]
+
+
+def test_fifty_loggers_leave_nothing_behind(here):
+    def one():
+        with XlaSafeWandbLogger(settings={"silent": True}) as logger:
+            logger.log_metrics({"a": 1})
+        return weakref.ref(logger._recorder)
+
+    def held():
+        gc.collect()
+        return threading.active_count(), psutil.Process().num_fds()
+
+    one()
+    before = held()
+    tracemalloc.start()
+    recorders = [one() for _ in range(50)]
+    until(lambda: all(now <= then for now, then in zip(held(), before, strict=True)), 10)
+    grown = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert [ref() for ref in recorders] == [None] * 50 and grown < 50 * 20_000
+
+
+@pytest.mark.parametrize(("setup", "layout", "cores"), [xla("tpu", "2x2", 4), ("ddp_fork", None, 2)])
+def test_each_trial_of_an_agent_is_one_run(tmp_path, server, setup, layout, cores):
+    job = Job(tmp_path, "sweep.py", setup, layout=layout, env=server.env).wait()
+    found = [(run.id, run.sweep, run.config["lr"], run.series("tag"), run.exit_code) for run in server.runs]
+    assert found == [(id, "sweep", lr, common.tags(4), 0) for id, lr in (("trial2", 0.01), ("trial1", 0.02))]
+    assert [note["lr"] for note in job.notes("core")] == [[0.01] * 2] * cores + [[0.02] * 2] * cores
+
+
+def test_every_ddp_rank_reads_the_sweeps_config(tmp_path, server):
+    """With the variables that ``wandb agent`` gives to each trial's process."""
+    (tmp_path / "trial.yaml").write_text("wandb_version: 1\nlr:\n  value: 0.03\n")
+    env = {"WANDB_SWEEP_ID": "sweep", "WANDB_RUN_ID": "trial", "WANDB_SWEEP_PARAM_PATH": str(tmp_path / "trial.yaml")}
+    job = Job(tmp_path, "fit.py", "--setup", "ddp", "--logger", '{"id": "ignored"}', env=server.env | env).wait()
+    assert [(run.id, run.sweep, run.config["lr"]) for run in server.runs] == [("trial", "sweep", 0.03)]
+    assert [(note["id"], note["config"]["lr"], note["plain"]["lr"]) for note in job.notes("core")] == [
+        ("trial", 0.03, 0.03)
+    ] * 2

@@ -1,0 +1,64 @@
+"""``log_model``."""
+
+import os
+
+import common
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
+
+from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.notices import LoggingWarning
+
+
+def uploads(server, log_model, checkpoint, **settings):
+    with XlaSafeWandbLogger(log_model=log_model) as logger:
+        trainer = common.trainer(logger, callbacks=[checkpoint], enable_checkpointing=True, max_epochs=2, **settings)
+        trainer.fit(model := common.Regression())
+        trainer.test(model, verbose=False)
+    return server.runs[0].artifacts
+
+
+@pytest.mark.parametrize(
+    ("log_model", "settings", "names"),
+    [
+        (True, {}, ["1"]),
+        ("all", {}, ["0", "1"]),
+        (True, {"save_top_k": -1}, ["0", "1"]),
+        (True, {"save_last": True}, ["1", "last"]),
+        (False, {}, []),
+    ],
+)
+def test_each_checkpoint_is_uploaded_once(online, log_model, settings, names):
+    checkpoint = ModelCheckpoint(filename="{epoch}", auto_insert_metric_name=False, monitor="val", **settings)
+    found = uploads(online, log_model, checkpoint)
+    assert [one["metadata"]["original_filename"] for one in found] == [f"{name}.ckpt" for name in names]
+    assert all(one["files"] == {"model.ckpt": None} and one["metadata"]["score"] > 0 for one in found)
+
+
+class Folders(TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        os.makedirs(f"{path}/shards")
+        torch.save(checkpoint, f"{path}/meta.pt")
+        torch.save({}, f"{path}/shards/0.pt")
+
+
+def test_a_folder_is_uploaded_whole(online):
+    (artifact,) = uploads(online, True, ModelCheckpoint(), plugins=[Folders()])
+    assert set(artifact["files"]) == {"model.ckpt/meta.pt", "model.ckpt/shards/0.pt"}
+
+
+def test_a_remote_path_becomes_a_reference(online):
+    (artifact,) = uploads(online, True, ModelCheckpoint("memory://models", "best"))
+    assert artifact["files"] == {"model.ckpt": "memory://models/best.ckpt"}
+
+
+class Nowhere(TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        pass
+
+
+def test_nothing_is_skipped_silently(online):
+    with pytest.warns(LoggingWarning, match="log_model did not upload .*step=8.ckpt: it cannot be found"):
+        assert uploads(online, True, ModelCheckpoint(), plugins=[Nowhere()]) == []

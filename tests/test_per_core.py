@@ -1,0 +1,56 @@
+import common
+import pytest
+from harness import STEP, Job, without_times, xla
+
+from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.testing import read_run
+
+
+@pytest.fixture(scope="module", params=[xla(("tpu", "v3-8", 8), id="4x2"), pytest.param(("ddp", None, 2), id="ddp")])
+def job(request, tmp_path_factory):
+    setup, layout, cores = request.param
+    arguments = ["--setup", setup, "--logger", '{"per_core": true, "watch_model": "all", "watch_log_freq": 2}']
+    job = Job(tmp_path_factory.mktemp("job"), "fit.py", *arguments, layout=layout).wait()
+    job.cores, job.on_xla = cores, bool(layout)
+    return job
+
+
+def test_each_cores_own_value_is_on_the_same_axis(job):
+    run = job.run()
+    assert run.series("tag") == common.tags(4)
+    for core in range(job.cores):
+        assert run.series(f"per_core/tag/{core}") == [(step, tag + core) for step, tag in common.tags(4)]
+
+
+def test_a_synced_metric_shows_each_cores_own_part(job):
+    run = job.run()
+    for name in ("synced_step", "synced_epoch"):
+        assert run.summary[name] == (job.cores - 1) / 2
+        assert [run.summary[f"per_core/{name}/{core}"] for core in range(job.cores)] == list(range(job.cores))
+
+
+def test_step_times_and_compile_counts(job):
+    summary = job.run().summary
+    for core in range(job.cores):
+        assert summary[f"per_core/step_time/{core}"] > 0
+        assert (summary.get(f"per_core/xla_compiles/{core}", 0) > 0) == job.on_xla
+
+
+def test_watch_model_logs_once_a_watched_step(job):
+    assert [step for step, _ in job.run().series("gradients/linear.weight")] == [1, 3]
+
+
+def test_the_main_rows_are_unchanged(here):
+    def main_rows(per_core):
+        with XlaSafeWandbLogger(save_dir=str(per_core), per_core=per_core) as logger:
+            logger.log_metrics({"a": 1}, 1)
+            logger.finalize("success")
+            logger.experiment.log({"half": 1}, commit=False)
+            logger._recorder.tick()  # the per-core row arrives in the middle of the user's
+            logger.experiment.log({"other half": 1})
+            logger.log_metrics({"a": 2}, 2)
+        rows = without_times(read_run(str(per_core)).history)
+        assert [row[STEP] for row in rows if "per_core/a/0" in row] == ([1, 2] if per_core else [])
+        return [{k: v for k, v in row.items() if k != "_step"} for row in rows if "per_core/a/0" not in row]
+
+    assert main_rows(True) == main_rows(False)

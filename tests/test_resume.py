@@ -1,0 +1,145 @@
+import os
+import shutil
+import zipfile
+from pathlib import Path
+
+import common
+import fsspec
+import pytest
+import torch
+from harness import Job
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.testing import read_runs
+
+#: Format 1, as users have stored it. Every later release must read it.
+ENTRY = {"version": 1, "id": "abc", "project": "p", "entity": "team"}
+
+
+class Dying(common.Regression):
+    def on_train_batch_start(self, batch, index):
+        if self.global_step == 15:
+            raise ValueError("boom")
+
+
+def train(logger, model, ckpt_path=None, **settings):
+    checkpoint = ModelCheckpoint("saved", every_n_train_steps=10, **settings)
+    with logger:
+        trainer = common.trainer(logger, max_epochs=5, callbacks=[checkpoint], enable_checkpointing=True)
+        trainer.fit(model, ckpt_path=ckpt_path)
+
+
+def test_one_script_serves_the_first_start_and_the_restart(online):
+    with pytest.raises(ValueError, match="boom"):
+        train(XlaSafeWandbLogger(resume_from_checkpoint="saved"), Dying())
+    train(XlaSafeWandbLogger(resume_from_checkpoint="saved"), common.Regression(), next(Path("saved").iterdir()))
+    (run,) = online.runs
+    assert [tag for _, tag in run.series("tag")] == [100 * step for step in [*range(15), *range(10, 20)]]
+    assert {step for step, _ in run.series("tag")} >= set(range(19))
+    assert run.exit_code == 0 and "origin_run" not in run.config and "failed" not in run.tags
+    assert run.summary.get("failure") is None
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_checkpoint_records_its_run_as_plain_data(here, weights_only):
+    train(XlaSafeWandbLogger(id="abc", project="p", entity="team"), common.Regression(), save_weights_only=weights_only)
+    (file,) = Path("saved").iterdir()
+    assert torch.load(file, weights_only=True)["lightning_wandb_xla"] == ENTRY
+    with zipfile.ZipFile(file) as archive:  # the key alone, so no class of ours is needed to load it
+        assert archive.read(archive.namelist()[0]).count(b"lightning_wandb_xla") == 1
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
+
+
+def save(path, age=0, **entry):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    torch.save(
+        {"trap": Trap(), "state_dict": torch.nn.Linear(2, 2).state_dict(), "lightning_wandb_xla": ENTRY | entry}, path
+    )
+    os.utime(path, (1e9 - age, 1e9 - age))
+
+
+def resumed(path, **kwargs):
+    return XlaSafeWandbLogger(resume_from_checkpoint=path, eager=False, **kwargs)
+
+
+def test_it_runs_no_code_and_reads_no_weights(here):
+    save("whole.ckpt")
+    with zipfile.ZipFile("whole.ckpt") as whole, zipfile.ZipFile("bare.ckpt", "w") as bare:
+        bare.writestr("bare/data.pkl", whole.read("whole/data.pkl"))
+    logger = resumed("bare.ckpt")
+    assert (logger.version, logger.name) == ("abc", "p") and not Path("sprung").exists()
+
+
+def test_a_folder_means_its_newest_checkpoint_local_or_remote(here):
+    save("all/z.ckpt", age=5, id="old")
+    save("all/deep/a.ckpt", id="new", version=2, later_field=1)
+    assert resumed("all").version == "new"
+    save("all/sharded.ckpt/meta.pt", age=-5, id="sharded")
+    assert resumed(Path("all")).version == "sharded"
+    fsspec.filesystem("memory").put("all/z.ckpt", "/resume/z.ckpt")
+    assert resumed("memory://resume").version == "old"
+    assert resumed("memory://nothing").version is None
+
+
+def test_a_corrupt_file_or_a_clash_is_a_clear_error(here):
+    save("a.ckpt")
+    with pytest.raises(ValueError, match="id='other' clashes.*belongs to id 'abc'. Remove one"):
+        resumed("a.ckpt", id="other")
+    assert resumed("a.ckpt", id="abc").version == "abc"
+    os.truncate("a.ckpt", 100)
+    with pytest.raises(ValueError, match="a.ckpt is corrupt.*Remove it"):
+        resumed("a.ckpt")
+
+
+def test_a_checkpoint_that_names_no_run_starts_a_new_one(here, capsys):
+    torch.save({"epoch": 1}, "a.ckpt")
+    assert resumed("a.ckpt").version is None
+    assert "a.ckpt names no W&B run, so a new run starts" in capsys.readouterr().err
+
+
+def test_another_runs_checkpoint_is_recorded_as_the_origin(here, capsys):
+    train(XlaSafeWandbLogger(id="first", project="p"), common.Regression())
+    shutil.move(next(Path("saved").iterdir()), "from.ckpt")
+    train(XlaSafeWandbLogger(save_dir="second"), common.Regression(), "from.ckpt")
+    assert read_runs("second")[0].config["origin_run"] == {
+        "id": "first",
+        "project": "p",
+        "entity": None,
+        "global_step": 20,
+    }
+    (line,) = (line for line in capsys.readouterr().err.splitlines() if "to continue that run" in line)
+    assert "resume_from_checkpoint='from.ckpt'" in line
+
+
+def log(steps, **kwargs):
+    with XlaSafeWandbLogger(**kwargs) as logger:
+        for step, tag in common.tags(steps):
+            logger.log_metrics({"tag": tag}, step)
+
+
+def test_wandbs_own_ways_to_continue_a_run(online):
+    log(5, id="a")
+    log([5], id="a", resume="must")
+    assert online.runs[0].series("tag") == common.tags(6)
+    with pytest.raises(Exception, match="never"):
+        log([6], id="a", resume="never")
+    log([3, 4], resume_from="a?_step=2")
+    assert online.runs[0].series("tag") == common.tags(5)
+    log([2], fork_from="a?_step=1")
+    assert [row["_step"] for row in online.runs[1].history] == [2] and len(online.runs) == 2
+
+
+@pytest.mark.xla
+def test_a_restart_on_a_pod_continues_the_run(tmp_path, server):
+    arguments = ["--setup", "tpu", "--checkpoint-every", 2, "--logger", '{"resume_from_checkpoint": "lightning_logs"}']
+    pod = {"layout": "1x2", "hosts": 2, "first_core": 2, "env": server.env}
+    Job(tmp_path, "fit.py", *arguments, "--fault", "raise", "--at", 3, "--core", 2, **pod).wait(1)
+    assert [run.exit_code for run in server.runs] == [1]
+    Job(tmp_path, "fit.py", *arguments, **pod).wait()
+    (run,) = server.runs
+    assert run.series("tag") == common.tags(3) + common.tags(4) and run.exit_code == 0

@@ -1,0 +1,64 @@
+"""The emulator cannot show the hang that unequal graphs cause on a TPU, so compare the graphs themselves."""
+
+import pytest
+import torch
+from harness import STEP, Job
+from histogram_cases import assert_matches_numpy
+
+pytestmark = pytest.mark.xla
+LOOPS = ("none", "metrics", "pending", "before", "everywhere", "rank-zero")
+STEPS, WATCHED = 4, 2  # in the epoch that is measured
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("job")
+    env = {"XLA_SAVE_TENSORS_FILE": str(folder / "graphs")}
+    return Job(folder, "same_graphs.py", *LOOPS, "cleared-everywhere", "cleared-alone", layout="v4-8", env=env).wait()
+
+
+def added(job, scenario, counter):
+    def by_core(name):
+        return [note[counter] for note in sorted(job.notes(name), key=lambda note: note["ordinal"])]
+
+    return [ours - base for ours, base in zip(by_core(scenario), by_core("none"), strict=True)]
+
+
+@pytest.mark.parametrize("scenario", LOOPS)
+def test_every_core_runs_the_same_graphs(job, scenario):
+    notes = job.notes(scenario)
+    assert len(notes) == 4 and len(notes[0]["graphs"]) >= STEPS
+    assert all((note["graphs"], note["executions"]) == (notes[0]["graphs"], notes[0]["executions"]) for note in notes)
+
+
+def test_a_logged_step_is_one_transfer_on_the_writer_and_nothing_else(job):
+    assert added(job, "metrics", "transfers") == added(job, "pending", "transfers") == [STEPS, 0, 0, 0]
+    assert job.notes("metrics")[0]["graphs"] == job.notes("none")[0]["graphs"]
+
+
+@pytest.mark.parametrize("scenario", ["before", "everywhere"])
+def test_a_watch_on_every_core_is_one_execution_and_one_transfer(job, scenario):
+    assert added(job, scenario, "executions") == [WATCHED] * 4
+    assert added(job, scenario, "transfers") == [STEPS + WATCHED, 0, 0, 0]
+
+
+def test_a_watch_on_rank_zero_alone_adds_no_device_operation(job):
+    assert job.notes("rank-zero")[0]["graphs"] == job.notes("none")[0]["graphs"]
+    assert added(job, "rank-zero", "executions") == [0] * 4
+
+
+@pytest.mark.parametrize("scenario", ["before", "everywhere", "rank-zero"])
+def test_watch_logs_the_true_values(job, scenario):
+    rows = [row for row in job.run(scenario).history if "gradients/linear.weight" in row]
+    assert [row[STEP] for row in rows] == [1, 3, 5, 7]
+    for kind, tensor in zip(("gradients", "parameters"), torch.load(job.folder / f"{scenario}.pt"), strict=True):
+        assert_matches_numpy(rows[-1], kind, "linear.weight", tensor)
+
+
+def test_gradients_that_are_cleared_before_the_sync(job):
+    assert job.run("cleared-everywhere").series("gradients_norm/weight") == [
+        (1, pytest.approx(6)),
+        (3, pytest.approx(10)),
+    ]
+    assert job.run("cleared-alone").series("gradients_norm/weight") == []
+    assert job.output.count("LoggingWarning") == job.output.count("Call watch() on every core") == 1
