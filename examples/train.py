@@ -12,7 +12,7 @@ from lightning_wandb_xla import XlaSafeWandbLogger
 
 
 class Regression(L.LightningModule):
-    def __init__(self, lr=0.05):
+    def __init__(self, lr: float = 0.05):
         super().__init__()
         self.save_hyperparameters()
         self.linear = torch.nn.Linear(16, 1)

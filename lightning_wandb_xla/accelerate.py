@@ -7,7 +7,8 @@ from torch import nn
 
 from lightning_wandb_xla.metrics import watch
 from lightning_wandb_xla.metrics.recorder import Recorder
-from lightning_wandb_xla.run import options
+from lightning_wandb_xla.run import options, sharing
+from lightning_wandb_xla.upstream import accelerate as upstream
 
 __all__ = ["XlaSafeWandbTracker"]
 
@@ -23,25 +24,33 @@ class XlaSafeWandbTracker(GeneralTracker):
 
     name = "wandb"
     requires_logging_directory = False
-    main_process_only = False  # every core has to hold the same tensors; the recorder knows which one writes
+    main_process_only = False  # the recorder knows which core writes
 
     def __init__(self, project: str | None = None, *, eager: bool = True, **kwargs: Any) -> None:
+        upstream.keep_the_environment()
         self._recorder = Recorder.start(options.checked({"project": project}, kwargs), eager, axis=False)
-        self._watches: list[watch.Watch] = []
+        self._watches = self._recorder.watches
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        upstream.keep_the_environment()
 
     @property
     def tracker(self) -> Any:
         """The run, for the writer. Every other rank gets a stand-in."""
+        sharing.expect(self._recorder)
         return self._recorder.experiment
 
     def start(self) -> None:
-        self._recorder.writer()
+        """Accelerate calls this, ``log`` and ``finish`` on the main process alone."""
+        if self._recorder.writer() is not None:
+            sharing.publish(self._recorder)  # the process group is younger than the run
 
     def store_init_configuration(self, values: dict[str, Any]) -> None:
         self.tracker.config.update(values, allow_val_change=True)
 
     def log(self, values: dict[str, Any], step: int | None = None, commit: bool | None = None) -> None:
-        self._recorder.log(values, step, commit)
+        self._recorder.log_alone(values, step, commit)
 
     def watch(
         self, model: nn.Module, log: str | None = "gradients", log_freq: int = 100, log_graph: bool = True

@@ -15,7 +15,7 @@ def say(message: str) -> None:
 
 def warn(message: str) -> None:
     try:
-        warnings.warn(message, LoggingWarning, stacklevel=3)
+        warnings.warn(f"lightning_wandb_xla: {message}", LoggingWarning, stacklevel=3)
     except LoggingWarning:  # warnings are errors in this process
         say(message)
 

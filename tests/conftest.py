@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import sys
 
 # Before anything imports wandb or torch-xla: no test may reach beyond loopback.
 for _name in [name for name in os.environ if name.startswith("WANDB_")]:
@@ -13,6 +14,7 @@ os.environ.update(
     TPU_ACCELERATOR_TYPE="v3-8",
     PJRT_DEVICE="CPU",
     OMP_NUM_THREADS="1",
+    GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
 )
 
 import pytest  # noqa: E402

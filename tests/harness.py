@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import re
+import socket
 import subprocess
 import sys
 import time
@@ -21,6 +23,12 @@ STEP = "trainer/global_step"
 
 def xla(*values, id=None):
     return pytest.param(*values, marks=pytest.mark.xla, id=id)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
 
 
 def until(condition, seconds=120):
@@ -50,7 +58,13 @@ class Job:
             self.process = subprocess.Popen(
                 list(map(str, command)),
                 cwd=self.folder,
-                env={**os.environ, "JOB_NOTES": str(self._notes), "PYTHONUNBUFFERED": "1", **(env or {})},
+                env={
+                    **os.environ,
+                    "JOB_NOTES": str(self._notes),
+                    "PYTHONUNBUFFERED": "1",
+                    "PYTHONPATH": str(JOBS),
+                    **(env or {}),
+                },
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
@@ -85,6 +99,11 @@ class Job:
     @property
     def output(self):
         return self._log.read_text(errors="replace")
+
+    @property
+    def warnings(self):
+        """What our package said."""
+        return re.findall(r"lightning_wandb_xla: (.*)", self.output)
 
     def notes(self, kind):
         rows = [json.loads(line) for line in self._notes.read_text().splitlines(keepends=True) if line.endswith("\n")]

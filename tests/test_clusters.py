@@ -1,17 +1,10 @@
 """Two nodes of one CPU rank each, started from outside; and processes that are jobs of their own."""
 
 import json
-import socket
 
 import common
 import pytest
-from harness import Job
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
+from harness import Job, free_port
 
 
 def variables(cluster, node, folder):
@@ -37,7 +30,7 @@ def test_one_run_on_two_nodes(tmp_path, cluster):
         torchrun = ["-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}", f"--master-port={port}"]
         arguments = ["--setup", "ddp", "--trainer", '{"devices": 1, "num_nodes": 2}', "--cluster", cluster]
         arguments += ["--logger", json.dumps({"per_core": per_core}), "--then", "test"]
-        env = {"GLOO_SOCKET_IFNAME": "lo", **{name: str(value) for name, value in env.items()}}
+        env = {name: str(value) for name, value in env.items()}
         prefix = [*torchrun, "--local-addr=127.0.0.1"] if cluster == "torchrun" else []
         jobs.append(Job(tmp_path / str(node), "fit.py", *arguments, env=env, prefix=prefix))
     first, second = (job.wait() for job in jobs)
@@ -61,3 +54,11 @@ def test_children_and_processes_without_a_strategy(tmp_path):
         assert (run.config["name"], run.series("tag"), run.exit_code) == (name, common.tags(4), 0)
     assert job.run("node-1").series("tag") == common.tags(1)  # Lightning does not read NODE_RANK, so its rank is 0
     assert len(job.runs) == 7  # and none for rank-3
+
+
+def test_stages_after_a_ddp_fit(tmp_path):
+    job = Job(tmp_path, "after_ddp.py").wait()
+    assert job.run("first").series("tag") == job.run("second").series("tag") == common.tags(4)
+    assert [note["version"] for note in job.notes("second")] == [job.run("second").id] * 2
+    assert len(job.run("lone").series("test")) == 1
+    assert len(job.warnings) == 1 and "has been finished" in job.warnings[0]

@@ -84,4 +84,4 @@ def test_spmd_takes_the_plain_path_and_watch_says_why_it_is_blind(tmp_path):
 
 
 def test_nothing_is_said(job):
-    assert "LoggingWarning" not in job.output
+    assert job.warnings == []

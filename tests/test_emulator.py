@@ -2,7 +2,7 @@ import csv
 
 import common
 import pytest
-from harness import JOBS, Job
+from harness import Job
 
 from lightning_wandb_xla.testing import emulate
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.xla
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     command = ["-m", "without_our_logger", "--layout", "its own"]
-    return Job(tmp_path_factory.mktemp("job"), *command, layout="v3-8", env={"PYTHONPATH": str(JOBS)}).wait()
+    return Job(tmp_path_factory.mktemp("job"), *command, layout="v3-8").wait()
 
 
 def test_a_module_gets_its_own_arguments(job):

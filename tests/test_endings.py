@@ -49,7 +49,7 @@ def test_an_exception_on_another_ddp_rank_fails_the_run(tmp_path):
 def test_a_later_stage_that_succeeds_clears_the_failure(tmp_path, server, setup, layout):
     fit(tmp_path, setup, layout, "--fault", "raise", "--catch", "--then", "refit", env=server.env).wait()
     (run,) = server.runs
-    assert (run.exit_code, run.tags, run.summary.get("failure")) == (0, [], None)
+    assert (run.exit_code, run.tags, run.summary.get("failure")) == (0, ["recovered"], None)
     assert run.series("tag") == common.tags(2) + common.tags(4)
 
 

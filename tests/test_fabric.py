@@ -45,4 +45,4 @@ def test_the_launcher_gets_the_first_cores_return_value(job):
 
 
 def test_nothing_is_said(job):
-    assert "Traceback" not in job.output and "LoggingWarning" not in job.output
+    assert "Traceback" not in job.output and job.warnings == []

@@ -4,6 +4,7 @@ import copy
 import inspect
 import os
 import pickle
+import re
 import threading
 import warnings
 from unittest import mock
@@ -67,12 +68,24 @@ def test_a_value_is_the_one_at_logging_time(here):
         gate = threading.Event()
         logger._recorder.outbox.put(gate.wait)
         row = {"tensor": torch.tensor(1.0), "array": np.ones(2), "list": [1]}
-        logger.log_metrics(row)
+        logger.log_metrics(row, 5)
         row["tensor"] += 1
         row["array"] += 1
         row["list"].append(2)
         gate.set()
-    assert without_times(read_run(here).history) == [{"tensor": 1, "array": [1, 1], "list": [1], "_step": 0}]
+    assert without_times(read_run(here).history) == [{"tensor": 1, "array": [1, 1], "list": [1], STEP: 5, "_step": 0}]
+
+
+def test_the_summary_and_the_step_wait_for_earlier_rows(here):
+    with XlaSafeWandbLogger() as logger:
+        run, box, waiting = logger.experiment, logger._recorder.outbox, threading.Event()
+        wait = box._progress.wait
+        box._progress.wait = lambda timeout: waiting.set() or wait(timeout)
+        box.put(waiting.wait)  # no row is sent until someone waits for it
+        run.log({"best": 0.4, "other": 1})
+        run.summary["best"] = 0.99
+        assert (run.summary["other"], run.step) == (1, 1)
+    assert read_run(here).summary["best"] == 0.99
 
 
 def test_a_value_that_wandb_cannot_take_costs_only_its_key(here):
@@ -80,7 +93,9 @@ def test_a_value_that_wandb_cannot_take_costs_only_its_key(here):
         for step in range(2):
             logger.log_metrics({"good": step, "bad": object(), 5: 1.0}, step)
         logger.finalize("success")
-    assert [str(one.message).split(",")[0] for one in caught if one.category is LoggingWarning] == [
+    assert [
+        re.search("wandb cannot[^,]*", str(one.message))[0] for one in caught if one.category is LoggingWarning
+    ] == [
         "wandb cannot take the value of 'bad'",
         "wandb cannot take the value of 5",
     ]
@@ -137,9 +152,11 @@ def test_a_bad_argument_names_the_cause_and_the_cure(here, arguments, message):
 @pytest.mark.parametrize("eager", [True, False])
 def test_a_missing_key_fails_before_any_worker_starts(online, monkeypatch, eager):
     monkeypatch.delenv("WANDB_API_KEY")
-    with mock.patch("torch.multiprocessing.start_processes") as start:
-        with pytest.raises(wandb.errors.UsageError, match="no API key.*wandb login.*offline=True"):
-            common.trainer(XlaSafeWandbLogger(eager=eager), "ddp_spawn").fit(common.Regression())
+    with (
+        mock.patch("torch.multiprocessing.start_processes") as start,
+        pytest.raises(wandb.errors.UsageError, match="no API key.*wandb login.*offline=True"),
+    ):
+        common.trainer(XlaSafeWandbLogger(eager=eager), "ddp_spawn").fit(common.Regression())
     assert start.call_count == 0
 
 

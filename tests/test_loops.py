@@ -2,7 +2,6 @@
 
 import gc
 import threading
-import tracemalloc
 import weakref
 
 import common
@@ -84,12 +83,11 @@ def test_fifty_loggers_leave_nothing_behind(here):
 
     one()
     before = held()
-    tracemalloc.start()
+    objects = len(gc.get_objects())
     recorders = [one() for _ in range(50)]
     until(lambda: all(now <= then for now, then in zip(held(), before, strict=True)), 10)
-    grown = tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
-    assert [ref() for ref in recorders] == [None] * 50 and grown < 50 * 20_000
+    grown = len(gc.get_objects()) - objects
+    assert [ref() for ref in recorders] == [None] * 50 and grown < 50 * 30  # a run is many hundreds of objects
 
 
 @pytest.mark.parametrize(("setup", "layout", "cores"), [xla("tpu", "2x2", 4), ("ddp_fork", None, 2)])

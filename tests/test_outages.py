@@ -25,7 +25,7 @@ def test_training_goes_on_while_the_server_is_down_for_a_minute(tmp_path, server
     server.down = False
     job.wait()
     assert server.runs[0].series("tag") == common.tags(100) and server.runs[0].exit_code == 0
-    assert "LoggingWarning" not in job.output
+    assert job.warnings == []
 
 
 def test_exit_is_bounded_if_the_server_stays_down(tmp_path, server):
@@ -46,9 +46,9 @@ def test_training_outlives_the_service_and_later_rows_are_kept(tmp_path, server,
     until(lambda: service not in job.processes())
     job.tell("go")
     job.wait()
-    (kept,) = re.findall(r"LoggingWarning: wandb's service has died.* kept in (\S+)", job.output)
+    (kept,) = re.findall(r"wandb's service has died.* kept in (\S+)", job.output)
     with open(kept) as file:
         rows = [json.loads(line) for line in file]
     assert [(row[STEP], row["tag"]) for row in rows if "tag" in row][-2:] == common.tags([2, 3])
     assert any("test" in row for row in rows)
-    assert job.output.count("LoggingWarning") == 1 and "Traceback" not in job.output
+    assert len(job.warnings) == 1 and "Traceback" not in job.output

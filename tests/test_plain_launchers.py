@@ -23,6 +23,11 @@ def test_torch_xlas_launchers(on_xla, way):
     assert_exact(on_xla.run(way))
 
 
+@pytest.mark.xla
+def test_the_writers_arguments_count(on_xla):
+    assert on_xla.run("xmp-inside").notes == "from 0"
+
+
 def test_torch_multiprocessing_spawn(tmp_path):
     job = Job(tmp_path, "plain_launchers.py", "torch-inside", "torch").wait()
     assert_exact(job.run("torch"))

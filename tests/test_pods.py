@@ -30,7 +30,7 @@ def run(job):
 
 
 def test_one_run_holds_fit_and_test(job, run):
-    assert len(job.runs) == 1 + job.per_core and "LoggingWarning" not in job.output
+    assert len(job.runs) == 1 + job.per_core and job.warnings == []
     assert run.series("tag") == common.tags(4) and run.exit_code == 0
     assert run.series("test")[0][1] == pytest.approx(common.sgd_by_hand(1)[1], abs=1e-5)
     assert len(run.artifacts) == 1

@@ -7,6 +7,7 @@ import common
 import fsspec
 import pytest
 import torch
+import wandb
 from harness import Job
 from lightning.pytorch.callbacks import ModelCheckpoint
 
@@ -126,12 +127,12 @@ def test_wandbs_own_ways_to_continue_a_run(online):
     log(5, id="a")
     log([5], id="a", resume="must")
     assert online.runs[0].series("tag") == common.tags(6)
-    with pytest.raises(Exception, match="never"):
-        log([6], id="a", resume="never")
     log([3, 4], resume_from="a?_step=2")
     assert online.runs[0].series("tag") == common.tags(5)
     log([2], fork_from="a?_step=1")
     assert [row["_step"] for row in online.runs[1].history] == [2] and len(online.runs) == 2
+    with pytest.raises(wandb.errors.UsageError, match="already exists"):
+        log([6], id="a", resume="never")
 
 
 @pytest.mark.xla

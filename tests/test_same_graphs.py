@@ -12,9 +12,8 @@ STEPS, WATCHED = 4, 2  # in the epoch that is measured
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("job")
-    env = {"XLA_SAVE_TENSORS_FILE": str(folder / "graphs")}
-    return Job(folder, "same_graphs.py", *LOOPS, "cleared-everywhere", "cleared-alone", layout="v4-8", env=env).wait()
+    others = ("cleared-everywhere", "cleared-alone", "alone")
+    return Job(tmp_path_factory.mktemp("job"), "same_graphs.py", *LOOPS, *others, layout="v4-8").wait()
 
 
 def added(job, scenario, counter):
@@ -61,4 +60,10 @@ def test_gradients_that_are_cleared_before_the_sync(job):
         (3, pytest.approx(10)),
     ]
     assert job.run("cleared-alone").series("gradients_norm/weight") == []
-    assert job.output.count("LoggingWarning") == job.output.count("Call watch() on every core") == 1
+    assert len(job.warnings) == job.output.count("Call watch() on every core") == 1
+
+
+def test_what_the_writer_does_alone_runs_no_graph(job):
+    assert [note["executions"] for note in job.notes("alone")] == [0] * 4
+    history = job.run("alone").history
+    assert history[0]["pending"] == 6 and [row["plain"] for row in history[1:]] == list(range(1100))

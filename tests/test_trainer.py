@@ -38,8 +38,9 @@ def test_one_run_has_each_step_once_with_ordinal_zeros_value(run):
 
 
 def test_nothing_is_said_in_ordinary_use(job):
-    for noise in ("Traceback", "LoggingWarning", "wandb: WARNING", "wandb: ERROR", "lightning_wandb_xla: "):
-        assert noise not in job.output.replace("point 'lightning_wandb_xla': ", "")
+    for noise in ("Traceback", "wandb: WARNING", "wandb: ERROR"):
+        assert noise not in job.output
+    assert job.warnings == []
 
 
 def test_later_stages_score_the_trained_model_in_the_same_run(run):

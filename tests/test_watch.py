@@ -7,6 +7,7 @@ import common
 import lightning as L
 import pytest
 import torch
+import wandb
 from harness import STEP, Job
 from histogram_cases import assert_matches_numpy, cases
 from lightning.pytorch.loggers import WandbLogger
@@ -36,8 +37,6 @@ def loop(logger, model, optimizer, steps=2, scaler=None):
 
 
 def test_keys_and_histograms_equal_the_stock_loggers(here):
-    import wandb
-
     for kind in (WandbLogger, XlaSafeWandbLogger):
         torch.manual_seed(0)
         logger, model = kind(save_dir=kind.__name__), nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 1))
@@ -107,6 +106,15 @@ def test_fabric_and_a_second_model(here):
             loop(logger, model, optimizer)
     run = read_run(here)
     assert [[step for step, _ in run.series(f"gradients/{name}")] for name in ("weight", "graph_1weight")] == [[1], [1]]
+
+
+def test_wandbs_own_watch_and_unwatch_come_to_us(here):
+    with XlaSafeWandbLogger() as logger:
+        wandb.watch(model := nn.Linear(4, 1), log_freq=1)
+        loop(logger, model, optimizer := torch.optim.SGD(model.parameters(), lr=0.1))
+        logger.experiment.unwatch(model)
+        loop(logger, model, optimizer)
+    assert [step for step, _ in read_run(here).series("gradients_norm/weight")] == [0, 1]
 
 
 def test_a_fault_in_watch_does_not_end_training(here, monkeypatch):

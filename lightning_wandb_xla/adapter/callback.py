@@ -44,7 +44,8 @@ class RankMixin:
             if logger._watch_model is not None and all(one.model is not pl_module for one in logger._watches):
                 settings = logger._watch_model, logger._watch_log_freq, True
                 watch.add(logger._watches, logger._recorder, pl_module, *settings).everywhere = True
-            hooks.give_watches_an_axis(logger, trainer)
+            for one in logger._watches:
+                one.follow(trainer)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         theirs = resume.run_in(checkpoint)

@@ -33,4 +33,4 @@ def describe(callback: Any, name: str, policy: str) -> list[dict[str, Any]]:
 def _number(score: Any) -> Any:
     if not isinstance(score, Tensor):
         return score
-    return None if score.is_xla and not xla.is_computed(score) else score.item()  # the writer is alone here
+    return None if xla.holds(score) and not xla.is_computed(score) else score.item()  # the writer is alone here

@@ -45,11 +45,6 @@ def recorders(candidates: Iterable[Any]) -> list[Recorder]:
     return list(dict.fromkeys(logger._recorder for logger in ours(candidates)))
 
 
-def give_watches_an_axis(logger: Logger, trainer: Any) -> None:
-    for watch in logger._watches if trainer is not None else ():
-        watch.axis = functools.partial(lightning.logging_step, trainer)
-
-
 def _trainer_stage(original: Any, trainer: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not (sessions := recorders(trainer.loggers)):
         return original(trainer, function, *args, **kwargs)
@@ -83,9 +78,14 @@ def _join(candidates: Iterable[Any], strategy: Any, tell_all_hosts: bool) -> Non
         stages.take_seat(recorder, core)
         if recorder.per_core:
             lightning.keep_unsynced_values()
-        if core.world != 1 and not recorder.finished:
+        if core.world != 1:  # even if the run has been finished, which the other ranks may not know
             writers_host = sharing.exchange(recorder, core, tell_all_hosts or recorder.per_core)
-            if recorder.per_core and core.local == 0 and writers_host not in (None, core.host):
+            if (
+                recorder.per_core
+                and not recorder.finished
+                and core.local == 0
+                and writers_host not in (None, core.host)
+            ):
                 recorder.open_companion(core.host)
 
 

@@ -27,14 +27,14 @@ L = TypeVar("L", bound="LoggerMixin")
 class LoggerMixin(hooks.Logger, _Stock):
     def __init__(
         self,
-        name: str | None = None,
+        name: str | int | None = None,
         save_dir: str | Path = ".",
-        version: str | None = None,
+        version: str | int | None = None,
         offline: bool = False,
         dir: str | Path | None = None,
-        id: str | None = None,
+        id: str | int | None = None,
         anonymous: bool | None = None,
-        project: str | None = None,
+        project: str | int | None = None,
         log_model: Literal["all"] | bool = False,
         experiment: Any = None,
         prefix: str = "",
@@ -42,9 +42,9 @@ class LoggerMixin(hooks.Logger, _Stock):
         add_file_policy: Literal["mutable", "immutable"] = "mutable",
         *,
         entity: str | None = None,
-        group: str | None = None,
+        group: str | int | None = None,
         job_type: str | None = None,
-        tags: list[str] | str | None = None,
+        tags: list[str | int] | str | int | None = None,
         notes: str | None = None,
         mode: Literal["online", "offline", "disabled", "shared"] | None = None,
         eager: bool = True,
@@ -109,12 +109,12 @@ class LoggerMixin(hooks.Logger, _Stock):
             add_file_policy=add_file_policy,
         )
         self._watch_model, self._watch_log_freq = watch_model, watch_log_freq
-        self._watches = []
         self._uses_tensorboard = bool(init.get("sync_tensorboard"))
         init["project"] = self._project
         _factories.logger_constructed = True
         hooks.install()
         self._recorder = Recorder.start(init, eager, experiment, per_core=per_core, defer=defer_metrics)
+        self._watches = self._recorder.watches
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_checkpoint_callbacks": {}}
@@ -134,8 +134,6 @@ class LoggerMixin(hooks.Logger, _Stock):
     def finish(self, exit_code: int | None = None) -> None:
         """End the run. By default its exit code says whether the last stage failed. In a worker, only flush."""
         self._recorder.finish(exit_code)
-        if self._recorder.finished:
-            self._watches.clear()
 
     @property
     def experiment(self) -> Any:
@@ -152,8 +150,7 @@ class LoggerMixin(hooks.Logger, _Stock):
         self, model: nn.Module, log: str | None = "gradients", log_freq: int = 100, log_graph: bool = True
     ) -> None:
         """Log histograms of ``gradients``, ``parameters`` or ``all``, every ``log_freq`` optimizer steps."""
-        watch.add(self._watches, self._recorder, lightning.unwrapped(model), log, log_freq, log_graph)
-        hooks.give_watches_an_axis(self, lightning.trainer_of(model))
+        watch.add(self._watches, self._recorder, model, log, log_freq, log_graph)
 
     def log_hyperparams(self, params: dict[str, Any] | Namespace) -> None:
         lightning.undecorated(super().log_hyperparams)(self, params)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lightning_wandb_xla.upstream import torch, xla
 
-#: A loop that logs this many rows without a sync gets one, on every core.
+#: A loop that logs this many pending rows without a sync gets one, on every core.
 MAX_HELD = 1000
 
 
@@ -57,13 +57,13 @@ class Reading:
         changed = [i for i, (alias, mark) in self._sources.items() if torch.change_mark(alias) != mark]
         if changed:
             with self._lock:
-                self._fetch([i for i in changed if self._values[i].is_xla and xla.is_computed(self._values[i])])
+                self._fetch([i for i in changed if xla.holds(self._values[i]) and xla.is_computed(self._values[i])])
             for i in changed:
                 del self._sources[i]
 
     def _fetch(self, indices: Sequence[int]) -> None:
         with self._lock:
-            if indices := [i for i in indices if self._values[i].is_xla]:
+            if indices := [i for i in indices if xla.holds(self._values[i])]:
                 for i, value in zip(indices, xla.read([self._values[i] for i in indices]), strict=True):
                     self._values[i] = value
 
@@ -73,11 +73,27 @@ def _rescue_all() -> None:
         reading.rescue()
 
 
+class Glance:
+    """An XLA tensor to look at after the next sync. Without ``hold``, it does not change what that sync computes."""
+
+    def __init__(self, tensor: Tensor, hold: bool) -> None:
+        self._held = torch.current_value(tensor.detach()) if hold else None
+        self._source, self._mark = weakref.ref(tensor), torch.change_mark(tensor)
+
+    def computed(self) -> Tensor | None:
+        """None if it has died or changed since."""
+        value, source = self._held, self._source()
+        if value is None and source is not None and torch.change_mark(source) == self._mark:
+            value = source
+        return value if value is not None and xla.is_computed(value) else None
+
+
 class Entry(NamedTuple):
     """Something that must wait for its tensors, and for all that was logged before it."""
 
     ready: Callable[[], bool]
     send: Callable[[], None] | None  # None on a core that only holds it
+    shared: bool = True  # every core has such an entry, so all of them may sync for it
 
 
 class Lane:
@@ -87,16 +103,19 @@ class Lane:
         self.held: collections.deque[Entry] = collections.deque()
         self._lock = threading.RLock()
         self._closure_added = False
+        self._pending = 0  # the shared entries that could not be sent at once
 
     def add(self, entry: Entry) -> None:
         with self._lock:
             self.held.append(entry)
             self.release()
-        if len(self.held) >= MAX_HELD:
+            # Not the rows that merely wait their turn: the writer may be the only core that logs those.
+            self._pending += entry.shared and bool(self.held) and not entry.ready()
+        if self._pending >= MAX_HELD:
             self.sync()
 
     def sync(self) -> None:
-        if self.held:
+        if self.held and self._pending:
             xla.sync()
 
     def drop_pending(self) -> int:
@@ -120,6 +139,8 @@ class Lane:
             while self.held and self.held[0].ready():
                 if send := self.held.popleft().send:
                     send()
-            if self.held and not self._closure_added:
+            if not self.held:
+                self._pending = 0
+            elif not self._closure_added:
                 self._closure_added = True
                 xla.after_next_sync(self._after_sync)

@@ -6,6 +6,7 @@ Lightning's ``bf16-true`` sets.
 """
 
 import math
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,7 +41,10 @@ def _build(*tensors: Op) -> Op:
 
 
 def _constant(like: Op, value: float, dtype: str = "f32") -> Op:
-    return xb.Op.scalar(like.builder(), value, dtype)
+    """A float goes by way of its bits, since ``XLA_USE_BF16`` would round it."""
+    if dtype == "s32":
+        return xb.Op.scalar(like.builder(), value, dtype)
+    return _constant(like, struct.unpack("i", struct.pack("f", value))[0], "s32").bitcast(dtype)
 
 
 def _is_finite(x: Op) -> Op:

@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_wandb_xla.metrics import per_core, steps, values
-from lightning_wandb_xla.metrics.deferred import Entry, Lane, Reading
+from lightning_wandb_xla.metrics import per_core, steps, values, watch
+from lightning_wandb_xla.metrics.deferred import Entry, Glance, Lane, Reading
 from lightning_wandb_xla.ranks import cores
 from lightning_wandb_xla.ranks.cores import Core
 from lightning_wandb_xla.run import failures
@@ -27,6 +27,11 @@ _ALONE = Core(0, 1, 0, 0)
 class Recorder(Session):
     TRAVELS = (*Session.TRAVELS, "defer")
     defer = True
+
+    def __init__(self, key: str, init: dict[str, Any]) -> None:
+        super().__init__(key, init)
+        #: The logger shares this list, and carries it to the workers.
+        self.watches: list[watch.Watch] = []
 
     def _reset(self) -> None:
         super()._reset()
@@ -55,6 +60,49 @@ class Recorder(Session):
             raise TypeError("wandb.log must be passed a dictionary")
         self.record(Row(dict(data), step, commit))
 
+    def log_alone(self, data: Mapping[str, Any], step: int | None, commit: bool | None) -> None:
+        """For a caller that may be the only core to log: it keeps no pending tensor alive that the user does not."""
+        if (link := self.writer()) is not None and (self.core() or _ALONE).world != 1 and self.defers():
+            tensors = {key: value for key, value in data.items() if isinstance(value, Tensor) and xla.holds(value)}
+            glances = {key: Glance(value, hold=False) for key, value in tensors.items() if not xla.is_computed(value)}
+            if glances:
+                self.after_sync(functools.partial(self._read_glances, glances, step, link), shared=False)
+                data = {key: value for key, value in data.items() if key not in glances}
+        if link is not None or self.core() is None:
+            self.log(data, step, commit)
+
+    def _read_glances(self, glances: dict[str, Glance], step: int | None, link: Link) -> Callable[[], None]:
+        row, tensors = Row({}, step, commit=False), list[Tensor]()
+        for key, glance in glances.items():
+            if (tensor := glance.computed()) is not None:
+                row.data[key] = tensor
+            else:
+                self.once(
+                    key, f"{key!r} is left out: it was gone before its step ran. Log `.item()` of it, on every core."
+                )
+        found, reading = values.split(row.data, tensors, True, link), Reading(tensors, will_read=True)
+
+        def send() -> None:
+            found.filled(reading.read(), link)
+            link.history.add(row)
+
+        return send
+
+    def after_sync(self, work: Callable[[], Callable[[], None] | None], shared: bool) -> None:
+        """Call ``work`` after the next sync. The job that it returns goes ahead of all that is logged until then."""
+        lane, jobs = self.lane(), []
+
+        def run() -> None:
+            jobs.append(work())
+            lane.release()
+
+        def send() -> None:
+            if jobs[0] is not None:
+                self.outbox.put(jobs[0])
+
+        xla.after_next_sync(run)
+        lane.add(Entry(lambda: bool(jobs), send if self.link and self.writer() else None, shared))
+
     def record(self, row: Row, own: dict[str, Any] | None = None) -> None:
         """Log a row, whose ``data`` we may change. ``own`` holds the calling core's values, for ``per_core``."""
         link = self.writer()
@@ -68,11 +116,12 @@ class Recorder(Session):
         self._record_tensors(row, own, link)
 
     def _declines(self, row: Row) -> bool:
+        core = self.core()
         if self.finished:
-            if self.core() is None or self.core().ordinal == 0:  # type: ignore[union-attr]
+            if core is None or core.ordinal == 0:
                 self.once("finished", "This logger's run has been finished, so what is logged now is not recorded.")
-            return True
-        if self.core() is None:
+            return core is None  # a core goes on holding what the others hold: they may not know
+        if core is None:
             self.remember("log", {"_timestamp": time.time(), **row.data}, row.step, row.commit)
             return True
         return cores.is_helper_process()
@@ -82,7 +131,7 @@ class Recorder(Session):
         tensors: list[Tensor] = []
         main = values.split(row.data, tensors, defer, link)
         sender = mine = None
-        if own is not None:
+        if own is not None and not self.finished:
             sender = self._senders.setdefault(core.ordinal, per_core.Sender(core.ordinal))
             mine = values.split({**own, **sender.vitals(), "_timestamp": row.data["_timestamp"]}, tensors, defer, None)
             if core.ordinal == 0 and link is not None:
@@ -108,6 +157,33 @@ class Recorder(Session):
             lane.sync()
             self._last_step = None if isinstance(step, Tensor) else step
         lane.add(Entry(lambda: reading is None or reading.ready, self.queued(send) if wanted else None))
+
+    def enqueue(self, job: Callable[[], None]) -> None:
+        if self._lanes:
+            self.lane().add(Entry(lambda: True, self.queued(job)))
+        else:
+            self.outbox.put(job)
+
+    def needs_a_common_sync(self) -> bool:
+        return bool(self._lanes) and bool(self.lane().held) and (self.core() or _ALONE).world != 1
+
+    def watch(
+        self,
+        models: Any,
+        criterion: Any = None,
+        log: str | None = "gradients",
+        log_freq: int = 1000,
+        idx: int | None = None,
+        log_graph: bool = False,
+    ) -> None:
+        for model in models if isinstance(models, list | tuple) else [models]:
+            watch.add(self.watches, self, model, log, log_freq, log_graph)
+
+    def unwatch(self, models: Any = None) -> None:
+        chosen = models if isinstance(models, list | tuple) else [models]
+        for one in list(self.watches):
+            if one.core in (None, cores.thread_core()) and (models is None or one.model in chosen):
+                one.stop()
 
     def queued(self, job: Callable[[], None]) -> Callable[[], None]:
         return lambda: self.outbox.put(job)
@@ -164,7 +240,9 @@ class Recorder(Session):
         """On the first core of a host that is not the writer's."""
         if (main := self.identity(wait=False)) is None:
             return
-        shared = {name: self.init[name] for name in ("dir", "mode", "settings", "tags") if name in self.init}
+        shared: dict[str, Any] = {
+            name: self.init[name] for name in ("dir", "mode", "settings", "tags") if name in self.init
+        }
         names = {"id": f"{main.id}-host{host}", "name": f"{main.name or main.id}-host{host}"}
         where = {"project": main.project, "entity": main.entity, "group": main.group or main.id}
         companion = self._companion_session({**shared, **names, **where, "job_type": "per_core"})
@@ -176,4 +254,5 @@ class Recorder(Session):
         elif self.per_core and self.owned:
             self._companion_session({}).end(int(bool(failures.found(self.board))))
         self._collect()
+        self.watches.clear()
         super().wrap_up()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lightning_wandb_xla.run.link import Link
 from lightning_wandb_xla.run.rows import PLAIN, STEP
+from lightning_wandb_xla.upstream import xla
 
 
 class Slot:
@@ -39,7 +40,7 @@ def split(data: dict[str, Any], tensors: list[Tensor], defer: bool, link: Link |
     """Freeze ``data`` in place, and move its XLA tensors to ``tensors``. Without ``link``, keep only numbers."""
 
     def take(tensor: Tensor) -> Any:
-        if not tensor.is_xla:
+        if not xla.holds(tensor):
             return _number(tensor) if link is not None or tensor.numel() == 1 else None
         if not defer:
             return _number(tensor)

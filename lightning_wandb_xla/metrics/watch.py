@@ -9,42 +9,30 @@ import functools
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import wandb
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_wandb_xla.metrics import histogram, steps
-from lightning_wandb_xla.metrics.deferred import Entry
-from lightning_wandb_xla.metrics.recorder import Recorder
+from lightning_wandb_xla.metrics.deferred import Glance
 from lightning_wandb_xla.ranks import cores, ownership
 from lightning_wandb_xla.run.link import Link
 from lightning_wandb_xla.run.rows import STEP, Row
-from lightning_wandb_xla.upstream import torch, xla
+from lightning_wandb_xla.upstream import lightning, torch, xla
+
+if TYPE_CHECKING:
+    from lightning_wandb_xla.metrics.recorder import Recorder
 
 KINDS = {"gradients": ("gradients",), "parameters": ("parameters",), "all": ("gradients", "parameters"), None: ()}
 
-_LOCAL = ("axis", "_steps", "_sample", "_data")
+_Sampled = tuple[str, str, Glance]  # with its kind and its name
+_LOCAL = ("_axis", "_steps", "_sample", "_data")
 _GONE = (
     "values that are cleared or changed between the optimizer's step and the next sync, unless every core calls it:"
     " keeping them would change this core's graph alone. Call watch() on every core, or before the launch"
 )
-
-
-class _Value:
-    """An XLA tensor to look at after the next sync. Without ``hold``, it does not change what that sync computes."""
-
-    def __init__(self, kind: str, name: str, tensor: Tensor, hold: bool) -> None:
-        self.names = kind, name
-        self._held = torch.current_value(tensor.detach()) if hold else None
-        self._source, self._mark = weakref.ref(tensor), torch.change_mark(tensor)
-
-    def computed(self) -> Tensor | None:
-        value, source = self._held, self._source()
-        if value is None and source is not None and torch.change_mark(source) == self._mark:
-            value = source
-        return value if value is not None and xla.is_computed(value) else None
 
 
 def check(log: str | None, log_freq: int) -> None:
@@ -55,19 +43,22 @@ def check(log: str | None, log_freq: int) -> None:
 
 
 def add(
-    watches: list["Watch"], recorder: Recorder, model: nn.Module, log: str | None, log_freq: int, log_graph: bool
+    watches: list["Watch"], recorder: "Recorder", model: nn.Module, log: str | None, log_freq: int, log_graph: bool
 ) -> "Watch":
     """Watch a model, or change how it is watched. PJRT threads may share one list, so each counts its own."""
     check(log, log_freq)
     if not isinstance(model, nn.Module):
         raise TypeError(f"watch() takes a torch.nn.Module, not {type(model).__name__}.")
+    trainer, model = lightning.trainer_of(model), lightning.unwrapped(model)
     ownership.claim(model)
     core = cores.thread_core()
     mine = [watch for watch in list(watches) if watch.core in (None, core)]
     index = next((i for i, watch in enumerate(mine) if watch.model is model), len(mine))
     if index < len(mine):
+        mine[index].stop()
         watches.remove(mine[index])
     watches.append(watch := Watch(recorder, model, log, log_freq, log_graph, index))
+    watch.follow(trainer)
     return watch
 
 
@@ -75,7 +66,7 @@ class Watch:
     """Pickles with its model, and listens again wherever it arrives."""
 
     def __init__(
-        self, recorder: Recorder, model: nn.Module, log: str | None, log_freq: int, log_graph: bool, index: int
+        self, recorder: "Recorder", model: nn.Module, log: str | None, log_freq: int, log_graph: bool, index: int
     ) -> None:
         self.core = cores.thread_core()
         self.recorder, self.model, self._index = recorder, model, index
@@ -89,9 +80,9 @@ class Watch:
 
     def _listen(self) -> None:
         #: Gives the x-axis. Without it, our values join the next row that is logged.
-        self.axis: Callable[[], int] | None = None
+        self._axis: Callable[[], int] | None = None
         self._steps: weakref.WeakKeyDictionary[Optimizer, int | None] = weakref.WeakKeyDictionary()
-        self._sample: list[_Value] = []  # this step's gradients on XLA
+        self._sample: list[_Sampled] = []  # this step's gradients on XLA
         self._data: dict[str, Any] = {}  # their statistics elsewhere
         steps.listen(self)
 
@@ -101,6 +92,14 @@ class Watch:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._listen()
+
+    def follow(self, trainer: Any) -> None:
+        """Plot against this Trainer's step."""
+        if trainer is not None:
+            self._axis = functools.partial(lightning.logging_step, weakref.proxy(trainer))
+
+    def stop(self) -> None:
+        self._kinds = ()
 
     def before_step(self, optimizer: Optimizer) -> Callable[[], None] | None:
         if optimizer not in self._steps:
@@ -123,22 +122,23 @@ class Watch:
         if (count + 1) % self._freq == 0 and self._kinds:
             self._safely(self._log)
 
-    def _safely(self, work: Callable[..., None], *args: Any) -> None:
+    def _safely(self, work: Callable[..., Any], *args: Any) -> Any:
         try:
-            work(*args)
+            return work(*args)
         except Exception as error:
             self._cannot("fault", f"this step's values, because of {error!r}")
+            return None
 
     def _cannot(self, cause: str, what: str) -> None:
         if self.recorder.writer() is not None:
             self.recorder.once(f"watch {cause}", f"watch() cannot see {what}.")
 
     def _on_xla(self) -> bool:
-        return any(parameter.is_xla for parameter in self.model.parameters())
+        return any(xla.holds(parameter) for parameter in self.model.parameters())
 
     def _begin(self) -> None:
         if self.everywhere is None and self._on_xla():
-            xla.after_next_sync(self._call_the_roll)
+            xla.after_next_sync(lambda: self._safely(self._call_the_roll))
         if self._log_graph and (link := self.recorder.writer()) is not None and link.live:
             self._log_graph = False
             link.run.summary[f"graph_{self._index}"] = _graph(self.model)
@@ -151,9 +151,9 @@ class Watch:
 
     def _parameters(self) -> list[tuple[str, Tensor]]:
         prefix = f"graph_{self._index}" if self._index else ""
-        visible = []
+        visible: list[tuple[str, Tensor]] = []
         for name, parameter in self.model.named_parameters():
-            if torch.is_sharded(parameter) or (parameter.is_xla and xla.runtime().is_spmd()):
+            if torch.is_sharded(parameter) or (xla.holds(parameter) and xla.runtime().is_spmd()):
                 self._cannot("sharded", f"sharded parameters such as {name!r}: gathering them takes a collective")
             elif parameter.is_complex():
                 self._cannot("complex", f"complex parameters such as {name!r}")
@@ -166,7 +166,7 @@ class Watch:
         ids = _ids(optimizer)
         found = [(name, p.grad) for name, p in self._parameters() if id(p) in ids and p.grad is not None]
         if self._on_xla():
-            self._sample = [_Value("gradients", name, grad, hold=bool(self.everywhere)) for name, grad in found]
+            self._sample = [("gradients", name, Glance(grad, hold=bool(self.everywhere))) for name, grad in found]
         elif self.recorder.writer() is not None:
             scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales by itself
             for name, grad in found:
@@ -176,47 +176,36 @@ class Watch:
         sample, data, self._sample, self._data = self._sample, self._data, [], {}
         link = self.recorder.writer()
         data["_timestamp"] = time.time()
-        if self.axis is not None:
-            data[STEP] = self.axis()
-        row = Row(data, kind="aside" if self.axis else "rider")
+        if self._axis is not None:
+            data[STEP] = self._axis()
+        row = Row(data, kind="aside" if self._axis else "rider")
         parameters = self._parameters() if "parameters" in self._kinds else []
         if self._on_xla():
-            sample += [_Value("parameters", name, parameter, hold=False) for name, parameter in parameters]
-            self._log_after_sync(sample, row, link)
+            sample += [("parameters", name, Glance(parameter, hold=False)) for name, parameter in parameters]
+            measure = functools.partial(self._safely, self._measure, sample, row, link)
+            self.recorder.after_sync(measure, shared=bool(self.everywhere))
         elif link is not None:
             for name, parameter in parameters:
                 data.update(histogram.stats(parameter).as_row("parameters", name))
             self.recorder.outbox.put(functools.partial(link.history.add, row))
 
-    def _log_after_sync(self, sample: list[_Value], row: Row, link: Link | None) -> None:
-        jobs: list[Callable[[], None]] = []
+    def _measure(self, sample: list[_Sampled], row: Row, link: Link | None) -> Callable[[], None] | None:
+        """After the step's sync. Returns the job that sends the row."""
+        seen = {(kind, name): tensor for kind, name, glance in sample if (tensor := glance.computed()) is not None}
+        if len(seen) < len(sample):
+            self._cannot("gone", _GONE)
+        if not seen or (link is None and not self.everywhere):
+            return None
+        names, results = list(seen), (_on_device if self.everywhere else _on_host)(list(seen.values()))
+        if link is None:
+            return None
 
-        def measure() -> None:
-            seen = [(value, tensor) for value in sample if (tensor := value.computed()) is not None]
-            if len(seen) < len(sample):
-                self._cannot("gone", _GONE)
-            sample.clear()
-            names, tensors = [value.names for value, _ in seen], [tensor for _, tensor in seen]
-            if not tensors or (link is None and not self.everywhere):
-                return
-            results = _on_device(tensors) if self.everywhere else _on_host(tensors)
+        def send() -> None:
+            for (kind, name), stats in zip(names, results(), strict=True):
+                row.data.update(stats.as_row(kind, name))
+            link.history.add(row)
 
-            def send() -> None:
-                for (kind, name), stats in zip(names, results(), strict=True):
-                    row.data.update(stats.as_row(kind, name))
-                link.history.add(row)  # type: ignore[union-attr]
-
-            jobs.append(send)
-
-        def after_sync() -> None:
-            self._safely(measure)
-            jobs.append(lambda: None)
-            lane.release()
-
-        # The entry keeps the row's place, ahead of whatever is logged between this step and its sync.
-        lane = self.recorder.lane()
-        xla.after_next_sync(after_sync)
-        lane.add(Entry(lambda: bool(jobs), self.recorder.queued(lambda: jobs[0]()) if link else None))
+        return send
 
 
 def _on_device(tensors: list[Tensor]) -> Callable[[], list[histogram.Stats]]:

@@ -36,7 +36,7 @@ def thread_core() -> Core | None:
     thread = threading.current_thread()
     if mark := getattr(thread, _MARK, None):
         return mark[0]
-    if not xla.in_worker() or (task := xla.core_task()) is None:
+    if (task := xla.core_task()) is None:
         return None
     runtime = xla.runtime()
     core = Core(runtime.global_ordinal(), runtime.global_device_count(), runtime.local_ordinal(), runtime.host_index())

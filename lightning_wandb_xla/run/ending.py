@@ -11,6 +11,7 @@ from pathlib import Path
 
 from lightning_wandb_xla.notices import warn
 from lightning_wandb_xla.run.link import Link
+from lightning_wandb_xla.upstream import python
 from lightning_wandb_xla.upstream import wandb as upstream
 
 #: How long to wait while nothing gets through.
@@ -38,7 +39,8 @@ def finish(link: Link, exit_code: int | None, limit: float | None = None) -> Non
             errors.append(error)
 
     thread = threading.Thread(target=work, name="lightning-wandb-xla-finish", daemon=True)
-    thread.start()
+    if not python.try_to_start(thread):
+        return work()
     try:
         _wait(thread, link, min(PATIENCE, 5) if abandoned else PATIENCE, limit or float("inf"))
     finally:
@@ -52,9 +54,9 @@ def finish(link: Link, exit_code: int | None, limit: float | None = None) -> Non
 def _wait(thread: threading.Thread, link: Link, patience: float, limit: float) -> None:
     start = changed = time.monotonic()
     progress = None
-    while thread.join(_POLL) or thread.is_alive():
+    thread.join(_POLL)
+    while thread.is_alive() and time.monotonic() < min(changed + patience, start + limit):
         with contextlib.suppress(Exception):  # no answer is no progress
             if (latest := upstream.upload_progress(link.run, _POLL)) != progress:
                 progress, changed = latest, time.monotonic()
-        if time.monotonic() > min(changed + patience, start + limit):
-            return
+        thread.join(_POLL)

@@ -9,7 +9,7 @@ from lightning_wandb_xla.run.board import Board
 from lightning_wandb_xla.upstream import lightning
 from lightning_wandb_xla.upstream import wandb as upstream
 
-TAG = "failed"
+TAG, CLEARED = "failed", "recovered"  # wandb cannot remove a run's last tag
 KEY = "failure"
 
 
@@ -20,7 +20,8 @@ def is_failure(error: BaseException | None) -> bool:
 
 
 def arrive(board: Board, ordinal: int) -> None:
-    board.remove(f"failure-{ordinal}")
+    if (earlier := board.read(f"failure-{ordinal}")) and earlier[2] != os.getpid():  # in an earlier launch
+        board.remove(f"failure-{ordinal}")
     board.post(f"running-{ordinal}", os.getpid())
 
 
@@ -31,7 +32,7 @@ def depart(board: Board, ordinal: int) -> None:
 def post(board: Board, ordinal: int | None, error: BaseException) -> None:
     who = "the launcher" if ordinal is None else f"core {ordinal}"
     line = f"{who}: {type(error).__name__}: {error}"[:500]
-    board.post(f"failure-{'launcher' if ordinal is None else ordinal}", [line, _traceback(error)])
+    board.post(f"failure-{'launcher' if ordinal is None else ordinal}", [line, _traceback(error), os.getpid()])
 
 
 def announce(ordinal: int, error: BaseException) -> None:
@@ -62,7 +63,7 @@ def running(board: Board) -> list[int]:
 def found(board: Board) -> list[list[str]]:
     """A line and a traceback for each failure, cores first."""
     killed = [[f"core {name.removeprefix('running-')}: its process died", ""] for name in _cores(board, alive=False)]
-    return [*board.read_all("failure-").values(), *killed]
+    return [*(note[:2] for note in board.read_all("failure-").values()), *killed]
 
 
 def clear(board: Board) -> None:
@@ -71,8 +72,8 @@ def clear(board: Board) -> None:
 
 def show(run: upstream.Run, failures: list[list[str]]) -> None:
     """Show these on the open run, or clear what was shown. A tag reaches the server at once; a summary takes 15 s."""
-    others = tuple(tag for tag in run.tags or () if tag != TAG)
-    run.tags = (*others, TAG) if failures else others
+    others = tuple(tag for tag in run.tags or () if tag not in (TAG, CLEARED))
+    run.tags = (*others, TAG if failures else CLEARED)
     run.summary[KEY] = failures[0][0] if failures else None
     if failures:
         report = Path(run.dir, f"{KEY}.txt")

@@ -12,6 +12,7 @@ from lightning_wandb_xla.run import outbox
 from lightning_wandb_xla.run.board import Board
 from lightning_wandb_xla.run.handle import Handle
 from lightning_wandb_xla.run.rows import PLAIN, History
+from lightning_wandb_xla.upstream import python
 from lightning_wandb_xla.upstream import wandb as upstream
 
 TICK = 0.5
@@ -29,7 +30,7 @@ class Link:
         self._closed = threading.Event()
         # Not on the outbox's thread: that one may be reading from a core that hangs.
         self._ticker = threading.Thread(target=self._tick, args=(tick,), name="lightning-wandb-xla-tick", daemon=True)
-        self._ticker.start()
+        python.try_to_start(self._ticker)
 
     @property
     def live(self) -> bool:
@@ -110,5 +111,6 @@ class Link:
 
     def close(self) -> None:
         self._closed.set()
-        self._ticker.join(outbox.DEADLINE)
+        if self._ticker.is_alive():
+            self._ticker.join(outbox.DEADLINE)
         self.capture_console(False, None)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import wandb
 
 from lightning_wandb_xla.ranks import hosts
-from lightning_wandb_xla.run import options, process, sharing
+from lightning_wandb_xla.run import failures, options, process, sharing
 from lightning_wandb_xla.run.handle import Handle
 from lightning_wandb_xla.run.link import Link
 from lightning_wandb_xla.run.rows import STEP
@@ -54,7 +54,7 @@ def open_run(session: "Session", adopt: upstream.Run) -> Journal | None:
     session.handle = handle
     session.link = link = Link(run, handle, session.board, session.tick)
     if run is not None:
-        upstream.intercept(run, session.log, session.finish_run, link.mark_dead)
+        upstream.intercept(run, session, link.mark_dead)
     if new:
         sharing.publish(session)
     return session.journal if new else None
@@ -77,6 +77,8 @@ def _create(session: "Session") -> upstream.Run:
     run = wandb.init(**init)
     upstream.restore_global_run(theirs)  # disabled mode sets it
     upstream.stop_console(run)  # only the current run gets it
+    if run.resumed and failures.TAG in (run.tags or ()):
+        failures.show(run, [])
     if run.settings.sync_tensorboard:
         run.define_metric("*", step_metric="global_step")
     elif session.axis:

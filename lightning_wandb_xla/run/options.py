@@ -29,7 +29,7 @@ def checked(named: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     for name in init.keys() & {"id", "name", "project", "entity", "group", "job_type", "notes"}:
         init[name] = str(init[name])
     if "tags" in init:
-        init["tags"] = [init["tags"]] if isinstance(init["tags"], str) else [str(tag) for tag in init["tags"]]
+        init["tags"] = [str(tag) for tag in ([init["tags"]] if isinstance(init["tags"], str | int) else init["tags"])]
     if "dir" in init:
         init["dir"] = local_folder(os.fspath(init["dir"]))
     if "config" in init:

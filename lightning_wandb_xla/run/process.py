@@ -105,7 +105,9 @@ def _route(name: str, own: Any) -> Any:
     session, theirs = current, upstream.global_run()
     if session is None or (theirs is not None and not any(other.holds(theirs) for other in list(sessions))):
         return own
-    link = session.writer(create=name != "run" and session.core() is not None)
+    is_core = session.core() is not None
+    # Reading a global must not make a forked child attach, or a launcher create.
+    link = session.writer(create=is_core and name != "run") if is_core or session.owned or session.link else None
     run = None if link is None or link.dead else link.run
     return run if name == "run" else getattr(run or session.stand_in, name)
 
@@ -165,7 +167,7 @@ def _at_exit() -> None:
     for session in list(sessions):
         session.leave(error if session is current else None)
         if session.owned and not session.adopted:
-            session.end(exit_code or int(failures.is_failure(error)) or None)
+            session.end(session.exit_code or exit_code or int(failures.is_failure(error)) or None)
     _clean_up()
 
 

@@ -4,10 +4,11 @@ Guaranteed: a run is created or attached once a process, under a lock, and only 
 copying calls nothing in wandb. Not guaranteed: any order between rows from different threads of the writer.
 """
 
+import abc
 import dataclasses
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from lightning_wandb_xla.notices import Once, warn
@@ -29,7 +30,9 @@ LOST = "lost_rows"
 S = TypeVar("S", bound="Session")
 
 
-class Session:
+class Session(abc.ABC):
+    """What involves tensors is left to ``metrics.recorder``."""
+
     #: What a copy in another process gets, beside the handle.
     TRAVELS: tuple[str, ...] = ("journal", "service", "finished", "known_from_birth", "per_core", "axis")
 
@@ -56,7 +59,8 @@ class Session:
         self.arrived = False  # it was pickled to this process
         self.outsider = False  # another process is known to write this run
         self.undecided = False  # another launcher may be about to create it
-        self.awaited = False  # another core is creating it now
+        self.awaited: bool | None = None  # another core is creating it now; False once we have waited
+        self.exit_code: int | None = None  # of a `finish` that has to wait until the process exits
         self.stages = 0  # in progress
         self.trained = self.superseded = False
         self.once = Once()
@@ -84,7 +88,10 @@ class Session:
                 session = cls(source.key, init)
                 session.origin = source
                 process.add(session)
-            vars(session).update(attributes)
+            elif session.key == source.key and source.first:  # a sibling thread was here before the writer
+                session.init, session.origin = init, source
+            if fresh or source.first:
+                vars(session).update(attributes)
         if fresh or session.key == source.key:
             session._begin(source, eager, run)
         if not any(other.stages for other in process.sessions):
@@ -101,9 +108,12 @@ class Session:
             self.board.create()
         if source.first:
             self.own()
+            self.outsider = False
         else:
-            self.outsider = core is None and not python.in_child() and self.board.has()
-            self.awaited = eager and sharing.can_await(core)
+            repeated = core is None and not python.in_child() and self.board.has()
+            self.outsider = repeated or (core is not None and core.world not in (1, None))
+            if eager:
+                sharing.expect(self)
         self.undecided = core is None and (not source.first or hosts.may_have_peers())
         try:
             if run is not None and (core is None or core.ordinal == 0):
@@ -155,8 +165,10 @@ class Session:
 
     def identity(self, wait: bool = True) -> Handle | None:
         if self.handle is None:
-            self.handle = sharing.look_up(self, wait and self.awaited)
-            self.awaited &= not wait
+            wait = wait and bool(self.awaited)
+            self.handle = sharing.look_up(self, wait)
+            if wait:
+                self.awaited = False
         return self.handle
 
     def writer(self, create: bool = True) -> Link | None:
@@ -213,9 +225,36 @@ class Session:
 
     # Writes
 
+    @abc.abstractmethod
     def log(self, data: Mapping[str, Any], step: int | None = None, commit: bool | None = None) -> None:
-        """What ``run.log`` becomes. Values may be on a device, so ``metrics.recorder`` provides it."""
-        raise NotImplementedError
+        """What ``run.log`` becomes."""
+
+    @abc.abstractmethod
+    def watch(self, *args: Any, **kwargs: Any) -> None:
+        """What ``run.watch`` becomes."""
+
+    @abc.abstractmethod
+    def unwatch(self, models: Any = None) -> None:
+        """What ``run.unwatch`` becomes."""
+
+    @abc.abstractmethod
+    def enqueue(self, job: Callable[[], None]) -> None:
+        """Run ``job`` on the outbox's thread, after the rows that the caller has logged."""
+
+    def after_rows(self, job: Callable[[], None]) -> None:
+        if self._in_order():
+            self.enqueue(job)
+        else:
+            job()
+
+    def wait_for_rows(self) -> None:
+        if self._in_order():
+            self.outbox.flush()
+
+    def _in_order(self) -> bool:
+        """Our own threads go straight to wandb: they must get through even if the outbox is stuck."""
+        ours = threading.current_thread().name.startswith("lightning-wandb-xla")
+        return self._outbox is not None and not (ours or self._ending)
 
     def _remembers(self) -> bool:
         """Whether this process may yet turn out to be the one that creates the run."""
@@ -275,6 +314,11 @@ class Session:
             self._shown = found
             failures.show(link.run, found)
 
+    @abc.abstractmethod
+    def needs_a_common_sync(self) -> bool:
+        """Whether the calling core holds rows that it must not compute without the others."""
+
+    @abc.abstractmethod
     def settle(self, error: BaseException | None) -> None:
         """The calling core is done: give up whatever it still holds."""
 
@@ -315,6 +359,9 @@ class Session:
         """End the run if the caller owns it; otherwise hand over the caller's rows."""
         if self.finished or cores.is_helper_process():
             return
+        if self.needs_a_common_sync():  # perhaps no other core has called this
+            self.exit_code = exit_code
+            return self.flush()
         self.leave(None)
         core = cores.thread_core()
         if self.owned and (core is None or core.ordinal == 0):
@@ -392,6 +439,7 @@ def _arrive(cls: type[S], key: str, init: dict[str, Any], handle: Handle | None,
             vars(session).update(state, handle=handle, origin=None, undecided=False, arrived=True)
         if not session.finished:
             process.add(session)
-            process.make_current(session)
+            if python.in_child():
+                process.make_current(session)
     process.expect_cores()
     return session

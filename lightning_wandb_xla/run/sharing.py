@@ -36,9 +36,15 @@ def publish(session: "Session") -> None:
         torch.store_set(f"logger-{session.origin.number}", json.dumps(dataclasses.asdict(handle)))
 
 
+def expect(session: "Session") -> None:
+    """On a rank that may have joined its process group since the session began: wait for the writer when asked."""
+    if session.awaited is None and can_await(session.core()):
+        session.awaited = True
+
+
 def can_await(core: Core | None) -> bool:
     """Whether what the writer publishes will reach this core."""
-    if core is None or core.world in (1, None):
+    if core is None or core.ordinal == 0 or core.world in (1, None):
         return False
     return not cores.on_several_hosts(core) if cores.thread_core() else torch.in_process_group()
 

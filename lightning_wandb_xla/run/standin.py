@@ -51,8 +51,8 @@ class StandIn:
         self._session = session
         self._config: tuple[object, Any] | None = None
         self.summary = _Summary(session)
-        # Every core has to hold the same tensors, so these two do reach the session.
-        self.log, self.finish = session.log, session.finish
+        # Every core has to hold the same tensors, so these do reach the session.
+        self.log, self.watch, self.unwatch, self.finish = session.log, session.watch, session.unwatch, session.finish
 
     @property
     def config(self) -> Any:

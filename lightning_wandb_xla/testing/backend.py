@@ -50,7 +50,7 @@ class Backend:
         if path.endswith("/file_stream"):
             return self._stream(self._runs[path.split("/")[-2]], request)
         named = re.search(r"(?:query|mutation)\s+([A-Z]\w+)", request["query"])
-        operation = getattr(self, named[1] if named else "Viewer", lambda variables: {})
+        operation: Any = getattr(self, named[1] if named else "Viewer", lambda variables: {})
         variables = request.get("variables") or {}
         return {"data": operation(variables.get("input", variables))}
 

@@ -77,7 +77,7 @@ class Emulator:
         _installed = self
         if not self.folder:
             self.folder, pid = tempfile.mkdtemp(prefix="emulated-tpu-"), os.getpid()
-            atexit.register(lambda: os.getpid() == pid and shutil.rmtree(self.folder, ignore_errors=True))
+            atexit.register(lambda: shutil.rmtree(self.folder, ignore_errors=True) if os.getpid() == pid else None)
         os.environ.update(
             PJRT_DEVICE="CPU",
             CPU_NUM_DEVICES=str(self.threads),

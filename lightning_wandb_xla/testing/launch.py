@@ -39,7 +39,12 @@ def _start_hosts(hosts: int) -> int:
     with tempfile.TemporaryDirectory(prefix="emulated-tpu-") as folder:
         command = [sys.executable, *sys.orig_argv[1:]]
         launchers = [subprocess.Popen(command, env={**os.environ, _HOST: f"{i}:{folder}"}) for i in range(hosts)]
-        signal.signal(signal.SIGTERM, lambda *_: [launcher.terminate() for launcher in launchers])
+
+        def forward(*_: object) -> None:
+            for launcher in launchers:
+                launcher.terminate()
+
+        signal.signal(signal.SIGTERM, forward)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends it to the hosts too
         codes = [launcher.wait() for launcher in launchers]
     return next((code if code > 0 else 128 - code for code in codes if code), 0)

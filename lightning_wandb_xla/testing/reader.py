@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from wandb.proto.wandb_internal_pb2 import Record
+from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
 
 # The file is a LevelDB log: blocks of 32 KiB, which hold checksummed fragments of protobuf records.
 _MAGIC = b":W&B\xe1\xbe\x00"

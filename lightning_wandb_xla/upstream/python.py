@@ -65,3 +65,12 @@ def before_thread_start(hook: Callable[[threading.Thread], None]) -> None:
         original(thread)
 
     patch("threading", "Thread.start", start, "helper threads do not inherit their core's rank")
+
+
+def try_to_start(thread: threading.Thread) -> bool:
+    """Python 3.12.0 to 3.12.2 start no thread in an exit handler."""
+    try:
+        thread.start()
+    except RuntimeError:
+        return False
+    return True

@@ -12,7 +12,8 @@ from types import ModuleType
 from typing import Any
 
 import wandb
-from wandb.sdk import wandb_init, wandb_login, wandb_setup
+from wandb.integration import tensorboard as tensorboard_integration
+from wandb.sdk import wandb_config, wandb_helper, wandb_init, wandb_login, wandb_setup
 from wandb.sdk.data_types.utils import history_dict_to_json
 from wandb.sdk.lib import config_util, console_capture, import_hooks, module
 from wandb.sdk.lib.service import service_token
@@ -151,7 +152,7 @@ def attach(run_id: str, service: str, files: str, config: dict[str, Any], locked
     run._settings.x_files_dir = files  # else media goes under the worker's cwd, and is never uploaded
     _fill(run.config, config, locked)
     if tensorboard and not wandb.patched["tensorboard"]:
-        wandb.tensorboard.patch()
+        tensorboard_integration.patch()
     return run
 
 
@@ -162,7 +163,7 @@ def _fill(config: Any, values: dict[str, Any], locked: list[str]) -> None:
 
 def detached_config(values: dict[str, Any], locked: list[str], changed: Callable[[dict[str, Any]], None]) -> Any:
     """A ``wandb.config`` that belongs to no run."""
-    config: Any = wandb.Config()
+    config: Any = wandb_config.Config()
     _fill(config, values, locked)
     config._set_artifact_callback(lambda key, value: value)
     config._set_callback(lambda key=None, val=None, data=None: changed({key: val} if data is None else data))
@@ -170,7 +171,7 @@ def detached_config(values: dict[str, Any], locked: list[str], changed: Callable
 
 
 def parse_config(config: Any) -> dict[str, Any]:
-    return dict(wandb.helper.parse_config(config or {}))
+    return dict(wandb_helper.parse_config(config or {}))
 
 
 def config_of(run: Run) -> tuple[dict[str, Any], list[str]]:
@@ -179,27 +180,43 @@ def config_of(run: Run) -> tuple[dict[str, Any], list[str]]:
     return json.loads(wandb.util.json_dumps_safer(values)), [key for key in run._config._locked if key in values]
 
 
-def intercept(run: Run, log: Callable[..., None], finish: Callable[..., None], broken: Callable[[], None]) -> None:
-    """Send ``run.log`` and every way of finishing to us, and report a dead service instead of raising."""
-    run.log, run._finish = log, finish
-    if run._interface is None:  # disabled mode
-        run.finish = finish
-        return
-    publish = run._interface._publish
+def intercept(run: Run, session: Any, broken: Callable[[], None]) -> None:
+    """Give ``log``, ``watch`` and every way of finishing to the session, and report a dead service instead of raising.
 
-    def guarded(*args: Any, **kwargs: Any) -> None:
+    Rows now wait in a queue, so whatever depends on them must wait too: the summary, metric definitions and the step.
+    """
+    run.log, run.watch, run.unwatch, run._finish = session.log, session.watch, session.unwatch, session.finish_run
+    if run._interface is None:  # disabled mode
+        run.finish = session.finish_run
+        return
+    publish, deliver = run._interface._publish, run._interface._deliver
+
+    def publish_now(record: Any, **kwargs: Any) -> None:
         try:
-            publish(*args, **kwargs)
+            publish(record, **kwargs)
         except OSError:
             broken()
 
-    run._interface._publish = guarded
+    def publish_in_order(record: Any, **kwargs: Any) -> None:
+        if record.WhichOneof("record_type") in ("summary", "metric"):
+            session.after_rows(lambda: publish_now(record, **kwargs))
+        else:
+            publish_now(record, **kwargs)
+
+    def deliver_in_order(record: Any) -> Any:
+        if record.request.WhichOneof("request_type") in ("get_summary", "history_step"):
+            session.wait_for_rows()
+        return deliver(record)
+
+    run._interface._publish, run._interface._deliver = publish_in_order, deliver_in_order
 
 
 def release(run: Run) -> None:
     """Give a run back to the user who started it."""
-    for name in ("log", "_finish", "finish"):
-        vars(run).pop(name, None)
+    for name in ("log", "watch", "unwatch", "_finish", "finish"):
+        run.__dict__.pop(name, None)
+    for name in ("_publish", "_deliver") if run._interface else ():
+        run._interface.__dict__.pop(name, None)
     if global_run() is run:
         restore_global_run(run)
 
@@ -273,5 +290,7 @@ def capture_console(run: Run, wanted: Callable[[], bool] | None = None) -> Calla
 
 
 def stop_console(run: Run) -> None:
+    if run._interface is None:  # disabled mode
+        return
     run._console_stop()
     run._out_redir = run._err_redir = None

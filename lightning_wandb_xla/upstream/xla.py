@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -35,6 +36,8 @@ def in_worker() -> bool:
 
 def core_task() -> Future[Any] | None:
     """If the caller is a PJRT thread, the future that will hold how its function ended."""
+    if _PJRT not in sys.modules or not threading.current_thread().name.startswith("ThreadPoolExecutor"):
+        return None
     return python.pool_task(_PJRT, "_thread_fn")
 
 
@@ -74,6 +77,10 @@ def can_defer() -> bool:
     return all(hasattr(_native(), name) for name in names)
 
 
+def holds(tensor: Any) -> bool:
+    return tensor.is_xla
+
+
 def is_computed(tensor: torch.Tensor) -> bool:
     """Whether reading it runs no graph. ``_check_tensor_need_materialization`` says so of a clone too, wrongly."""
     return "XLAData: None" not in _native()._get_xla_tensor_debug_info(tensor)
@@ -94,7 +101,8 @@ def sync() -> None:
 
 
 def wait_for_device() -> None:
-    _native()._xla_wait_device_ops([_native()._xla_get_default_device()])
+    """For the calling thread's device alone: a sibling's may be in a collective that is waiting for us."""
+    _native()._xla_wait_device_ops(_native()._xla_real_devices([_native()._xla_get_default_device()]))
 
 
 def after_next_sync(hook: Callable[[], None]) -> None:

@@ -14,6 +14,7 @@ from common import note
 from histogram_cases import cases
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
+from torch.utils.data import DataLoader
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.metrics import histogram_xla
@@ -107,7 +108,7 @@ def count():
     }
     for name, logger in loggers.items():  # the first compiles the training graph for all
         trainer = common.trainer(logger(), "tpu1")
-        trainer.fit(model := TenMetrics(), [torch.ones(2, 4)] * 6)
+        trainer.fit(model := TenMetrics(), DataLoader(torch.ones(12, 4), batch_size=2))
         first, before, last = model.counts[0], model.counts[-2], model.counts[-1]
         note(
             f"count {name}",

@@ -4,13 +4,16 @@ import sys
 
 import torch
 import wandb
-from common import note
+from common import note, tell, wait_for
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 
 
 def work(index, logger, way):
-    logger = logger or XlaSafeWandbLogger(save_dir=way)
+    if way == "xmp-inside" and index == 0:
+        wait_for("1")  # its sibling thread constructs the logger first
+    logger = logger or XlaSafeWandbLogger(save_dir=way, notes=f"from {index}")
+    tell(index)
     wandb.config.update({f"config_{index}": 1})  # before any use of the logger
     value = torch.ones((), device="cpu" if way.startswith("torch") else "xla")
     for step in range(3):

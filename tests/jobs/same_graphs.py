@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from pathlib import Path
 
 import common
 import lightning as L
@@ -13,10 +14,13 @@ from one_xla_device import counters
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 
+# torch-xla reads the name of its log once, so each worker picks its own before it runs a graph.
+os.register_at_fork(after_in_child=lambda: os.environ.update(XLA_SAVE_TENSORS_FILE=f"graphs-{os.getpid()}"))
+
 
 def graphs():
-    with open(f"{os.environ['XLA_SAVE_TENSORS_FILE']}.{torch_xla.runtime.global_ordinal()}") as file:
-        return re.findall(r"Graph Hash: (\w+)", file.read())
+    (log,) = Path().glob(f"graphs-{os.getpid()}.*")
+    return re.findall(r"Graph Hash: (\w+)", log.read_text())
 
 
 class Model(common.Regression):
@@ -77,11 +81,27 @@ def clears_before_the_sync(fabric, everywhere):
         torch_xla.sync()
 
 
+def writer_alone(fabric):
+    """While every core holds a pending row, the writer logs many plain ones, and calls ``finish``."""
+    torch_xla.sync(wait=True)
+    before = counters()["executions"]
+    fabric.logger.log_metrics({"pending": torch.tensor(2.0, device="xla") * 3})
+    if fabric.global_rank == 0:
+        for row in range(1100):
+            fabric.logger.log_metrics({"plain": row})
+        fabric.logger.finish()
+    torch_xla._XLAC._xla_wait_device_ops([])
+    note("alone", executions=counters()["executions"] - before)
+
+
 if __name__ == "__main__":
     for scenario in sys.argv[1:]:
         logger = scenario != "none" and XlaSafeWandbLogger(save_dir=scenario)
         if scenario.startswith("cleared"):
             L.Fabric(accelerator="tpu", loggers=logger).launch(clears_before_the_sync, scenario == "cleared-everywhere")
+            continue
+        if scenario == "alone":
+            L.Fabric(accelerator="tpu", loggers=logger).launch(writer_alone)
             continue
         model = Model(scenario)
         if scenario == "before":

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+PYTEST_ARGS ?=
+
+# Nothing that runs here may reach beyond loopback, or look for a real TPU.
+export WANDB_MODE := offline
+export WANDB_ERROR_REPORTING := false
+export WANDB_X_DISABLE_STATS := true
+export TPU_SKIP_MDS_QUERY := 1
+export TPU_ACCELERATOR_TYPE := v3-8
+export PJRT_DEVICE := CPU
+
+.PHONY: demo test lint bench soak test-matrix
+
+$(VENV)/installed: setup.cfg
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[xla,test]'
+	touch $@
+
+demo: $(VENV)/installed
+	rm -rf build/demo && mkdir -p build/demo
+	cd build/demo && $(BIN)/python -m lightning_wandb_xla emulate --layout v3-8 ../../examples/train.py
+	$(BIN)/python examples/show_run.py build/demo
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --require-xla $(PYTEST_ARGS)
+
+bench: $(VENV)/installed
+	$(BIN)/python benchmarks/run.py --chart docs/performance.png
+
+soak: $(VENV)/installed
+	$(BIN)/python tests/soak.py
+
+test-matrix:
+	PYTHON=$(PYTHON) bash tests/matrix.sh

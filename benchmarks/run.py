@@ -1,0 +1,114 @@
+"""Runs every benchmark, prints the tables of docs/performance.rst and draws its chart."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+HERE = Path(__file__).resolve().parent
+ENV = {
+    **{"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_X_DISABLE_STATS": "true"},
+    **{"TPU_SKIP_MDS_QUERY": "1", "TPU_ACCELERATOR_TYPE": "v3-8", "PJRT_DEVICE": "CPU", "OMP_NUM_THREADS": "1"},
+}
+LAYOUTS = {"xla": "1x1", "4x1": "4x1", "cpu": None, "ddp": None}
+CASES = [f"{hardware}-{model}" for hardware in LAYOUTS for model in ("small", "wide")]
+
+
+def run(script, *args, layout=None):
+    """What the script wrote."""
+    emulate = ["-m", "lightning_wandb_xla", "emulate", "--layout", layout] if layout else []
+    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
+        command = [sys.executable, *emulate, HERE / f"{script}.py", *args]
+        if subprocess.run(command, cwd=folder, env=os.environ | ENV, stdout=log, stderr=log).returncode:
+            sys.exit(Path(log.name).read_text())
+        return [json.loads(line) for line in next(Path(folder).glob(f"{script}.json*")).read_text().splitlines()]
+
+
+def spread(values, digits=1):
+    low, middle, high = statistics.quantiles(values, method="inclusive")
+    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def ratio(stock, ours):
+    return f"{statistics.median(ours) / statistics.median(stock):.2f}"
+
+
+def print_table(title, *rows):
+    rule = "  ".join("=" * max(len(row[i]) for row in rows) for i in range(len(rows[0])))
+    lines = ["  ".join(map(str.ljust, row, map(len, rule.split()))).rstrip() for row in rows]
+    print(f"\n{title}\n", rule, lines[0], rule, *lines[1:], rule, sep="\n")
+
+
+def series(rows, variant, key="ms", core=0):
+    return [row[key] for row in rows if row["variant"] == variant and row["core"] == core]
+
+
+def added(rows, variant, base, **which):
+    """Round by round, so that a slow minute costs both alike."""
+    return [a - b for a, b in zip(series(rows, variant, **which), series(rows, base, **which), strict=True)]
+
+
+def report_steps(results):
+    figure, axes = plt.subplots(1, 2, figsize=(10, 3.6), sharey=True, layout="constrained")
+    for axis, title, suffix in zip(axes, ("Logging 10 metrics", "Watching 24 tensors"), ("", "+watch"), strict=True):
+        table = [("Case", "Step, no logger", "Stock adds", "Ours adds", "Ratio")]
+        for case, rows in results.items():
+            stock, ours = (added(rows, kind + suffix, kind if suffix else "none") for kind in ("stock", "ours"))
+            table.append((case, spread(series(rows, "none")), spread(stock), spread(ours), ratio(stock, ours)))
+            low, middle, high = (x / statistics.median(stock) for x in statistics.quantiles(ours, method="inclusive"))
+            axis.barh(case, middle, xerr=[[middle - low], [high - middle]], color="tab:blue", capsize=3)
+        print_table(f"{title}: milliseconds a step, median (quartiles)", *table)
+        axis.axvline(1, color="black", label="stock logger")
+        axis.axvline(0.2, color="tab:green", linestyle="--", label="target on XLA")
+        axis.set(title=title, xlabel="time added to a step, ours / stock (median, quartiles)")
+    axes[0].invert_yaxis()
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
+    return figure
+
+
+def report_counters(rows):
+    table = [("Logger", "Transfers, core 0", "Transfers, core 1", "Executions", "Compiles")]
+    for variant in ("stock", "ours", "stock+watch", "ours+watch"):
+        columns = (("transfers", 0), ("transfers", 1), ("executions", 0), ("compiles", 0))
+        counts = (statistics.median(added(rows, variant, "none", key=key, core=core)) for key, core in columns)
+        table.append((variant, *(f"{count:g}" for count in counts)))
+    print_table("XLA's counters on 4x1, beyond no logger: a step, but compiles in all", *table)
+
+
+def report_calls(found):
+    stock, ours = found["stock"], found["ours"]
+    print(f"\nlog_metrics, microseconds: stock {spread(stock)}, ours {spread(ours)}, ratio {ratio(stock, ours)}")
+    for name, factors in found["growth"].items():
+        print(f"Ten times the {name}: {spread(factors)} times the time")
+    print("Resident MiB after each 20,000 rows:", ", ".join(f"{size:.0f}" for size in found["memory"]))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7, help="at least 2")
+    parser.add_argument("--only", nargs="+", choices=[*CASES, "calls"], default=[*CASES, "calls"])
+    parser.add_argument("--chart", help="where to save the chart")
+    options = parser.parse_args()
+    results = {}
+    for case in (case for case in CASES if case in options.only):
+        print(f"Running {case}", file=sys.stderr)
+        hardware, model = case.split("-")
+        results[case] = run("steps", hardware, model, str(options.rounds), layout=LAYOUTS[hardware])
+    if results:
+        figure = report_steps(results)
+        if options.chart:
+            figure.savefig(options.chart, dpi=90)
+    if "4x1-small" in results:
+        report_counters(results["4x1-small"])
+    if "calls" in options.only:
+        report_calls(*run("calls"))
+
+
+if __name__ == "__main__":
+    main()

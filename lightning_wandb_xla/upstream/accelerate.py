@@ -1,0 +1,32 @@
+"""Our patch to Accelerate."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from lightning_wandb_xla.upstream.patching import patch
+
+_lock = threading.RLock()
+
+
+def keep_the_environment() -> None:
+    """``Accelerator()`` empties ``os.environ`` for a moment, to find the defaults of its own settings.
+
+    A sibling PJRT thread then misses torch-xla's variables and ``WANDB_MODE``, and if both threads do it they are lost
+    for good. So hide only Accelerate's own, one thread at a time.
+    """
+    if "torch_xla" in sys.modules:
+        patch("accelerate.utils.dataclasses", "clear_environment", _hide, "a PJRT thread may find os.environ empty")
+
+
+@contextlib.contextmanager
+def _hide(original: Any) -> Iterator[None]:
+    with _lock:
+        hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("ACCELERATE_")}
+        try:
+            yield
+        finally:
+            os.environ.update(hidden)

@@ -1,0 +1,5 @@
+"""Every test job starts with this. Collecting garbage while torch is imported takes a third of a job's time."""
+
+import gc
+
+gc.set_threshold(200_000)

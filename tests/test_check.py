@@ -1,0 +1,56 @@
+import importlib.util
+import json
+
+import pytest
+from harness import STEP, Job
+
+from lightning_wandb_xla.testing import Run, check
+
+COMMAND = {"prefix": ["-m", "lightning_wandb_xla"]}
+
+
+def test_it_passes_and_stays_offline(tmp_path, server):
+    report = json.loads(Job(tmp_path, "check", "--json", env=server.env, **COMMAND).wait().output)
+    expected = ("emulator", "4x2", 8) if importlib.util.find_spec("torch_xla") else ("cpu", "2x1", 2)
+    assert (report["hardware"], report["layout"], len(report["cores"])) == expected
+    assert report["passed"] and len(report["guarantees"]) == 10 and report["versions"]["wandb"]
+    assert report["mode"] == "offline" and server.runs == []
+
+
+def test_a_failure_exits_non_zero_and_shows_no_key(tmp_path, server):
+    env = {**server.env, "WANDB_API_KEY": "secret but malformed"}
+    output = Job(tmp_path, "check", "--online", env=env, **COMMAND).wait(1).output
+    assert "FAIL  the job ends" in output and "pass  " not in output and "API key" in output and "secret" not in output
+
+
+def test_keys_are_redacted(monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "mine")
+    assert check.redact(f"a mine b {'a1' * 20} c wandb_v1_X_y d") == "a <key> b <key> c <key> d"
+
+
+def good():
+    rows = [{STEP: step, "tag": check.tag(step, 0)} for step in range(check.STEPS)]
+    rows += [{STEP: step, f"per_core/tag/{i}": check.tag(step, i)} for step in range(check.STEPS) for i in range(2)]
+    rows += [{STEP: 3, "gradients/linear.weight": {}}, {STEP: 7, "gradients/linear.weight": {}}, {"test": 1}]
+    cores = [{"ordinal": i, "rank": i, "writes": i == 0, "run": "r", "bias": 1} for i in range(2)]
+    return [Run(id="r", exit_code=0, history=rows)], cores, {"run": "r", "bias": 1}
+
+
+@pytest.mark.parametrize(
+    ("spoil", "guarantee"),
+    [
+        (lambda runs, cores, launcher: runs.append(Run()), "one run"),
+        (lambda runs, cores, launcher: runs[0].history.append(runs[0].history[0]), "each step"),
+        (lambda runs, cores, launcher: runs[0].history.pop(9), "per_core"),
+        (lambda runs, cores, launcher: runs[0].history.pop(-2), "watch"),
+        (lambda runs, cores, launcher: runs[0].history.pop(), "test()"),
+        (lambda runs, cores, launcher: cores[1].update(rank=0), "each core's rank"),
+        (lambda runs, cores, launcher: cores[1].update(writes=True), "only ordinal 0"),
+        (lambda runs, cores, launcher: cores[1].update(run=None), "every core"),
+        (lambda runs, cores, launcher: launcher.update(bias=0), "the launcher gets"),
+    ],
+)
+def test_each_guarantee_can_fail_alone(spoil, guarantee):
+    spoil(*(evidence := good()))
+    (failed,) = (name for name, held in check.judge(0, *evidence).items() if not held)
+    assert failed.startswith(guarantee)

@@ -1,0 +1,71 @@
+import functools
+import threading
+import tracemalloc
+
+import pytest
+import torch
+
+from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.notices import LoggingWarning
+from lightning_wandb_xla.run import outbox
+from lightning_wandb_xla.run.rows import STEP, History, Row
+from lightning_wandb_xla.testing import read_run
+
+
+def test_a_full_queue_waits_once_then_counts_the_loss(here, monkeypatch):
+    monkeypatch.setattr(outbox, "LIMIT", 5)
+    with XlaSafeWandbLogger() as logger:
+        gate = threading.Event()
+        logger._recorder.outbox.put(gate.wait)
+        with monkeypatch.context() as short, pytest.warns(LoggingWarning, match="stopped taking rows") as caught:
+            for step in range(10):
+                short.setattr(outbox, "DEADLINE", 0.05 if step < 5 else 1000)  # a second wait would time the test out
+                logger.log_metrics({"a": step}, step)
+        gate.set()
+    run = read_run(here)
+    assert len(caught) == 1 and [step for step, _ in run.series("a")] == [0, 1, 2, 3] and run.summary["lost_rows"] == 6
+
+
+def test_a_full_queue_that_moves_loses_nothing(monkeypatch):
+    monkeypatch.setattr(outbox, "LIMIT", 2)
+    done, lost = [], []
+    box = outbox.Outbox(lost.append)
+    for i in range(500):
+        box.put(functools.partial(done.append, i))
+    box.put(lambda: 1 / 0)
+    assert box.flush() and done == list(range(500)) and len(lost) == 1 and "ZeroDivisionError" in lost[0]
+    box.close()
+
+
+def test_an_optimizer_step_waits_for_the_rows_of_the_step_before_last(here):
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+    with XlaSafeWandbLogger() as logger:
+        box, waiting, sent = logger._recorder.outbox, threading.Event(), []
+        wait = box._progress.wait
+        box._progress.wait = lambda timeout: waiting.set() or wait(60)
+        box.put(lambda: waiting.wait() and sent.append("row"))
+        optimizer.step()
+        assert sent == []
+        optimizer.step()
+        assert sent == ["row"]
+
+
+def test_our_own_rows_do_not_move_the_axis_of_a_direct_row():
+    written = []
+    history = History(lambda data, step, commit: written.append(data))
+    for row in (Row({STEP: 9}), Row({STEP: 7, "late": 1}, kind="aside"), Row({"direct": 1})):
+        history.add(row)
+    assert written[-1] == {"direct": 1, STEP: 9}
+
+
+def test_memory_is_flat(here):
+    with XlaSafeWandbLogger() as logger:
+        tracemalloc.start()
+        held = []
+        for _ in range(2):
+            for step in range(2000):
+                logger.log_metrics({"a": 1.0}, step)
+            logger.finalize("success")
+            held.append(tracemalloc.get_traced_memory()[0])
+        tracemalloc.stop()
+    assert held[1] - held[0] < 2000 * 20  # a row that was kept would be ten times that

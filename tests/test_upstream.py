@@ -1,0 +1,174 @@
+"""Each test fails when upstream changes what one of our patches relies on, or mends what it works around.
+
+The rank and the launcher's results are pinned in ``test_emulator.py``, where a job runs without our patches.
+"""
+
+import ast
+import importlib
+import inspect
+import os
+import textwrap
+from unittest import mock
+
+import common
+import pytest
+import torch
+import wandb
+from harness import Job
+
+from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.notices import LoggingWarning
+from lightning_wandb_xla.upstream import lightning, patching
+
+TRAINERS, FABRICS = ("lightning.pytorch", "pytorch_lightning"), ("lightning.fabric", "lightning_fabric")
+LOGGING = "trainer.connectors.logger_connector"
+PATCHED = [  # packages, module, name, its first parameters, and what its source must still hold
+    (TRAINERS, "trainer.call", "_call_and_handle_interrupt", "trainer trainer_fn", "launcher.launch(trainer_fn"),
+    (TRAINERS, "trainer.connectors.data_connector", "_DataConnector.prepare_data", "self", "self.trainer"),
+    (
+        TRAINERS,
+        "trainer.connectors.checkpoint_connector",
+        "_CheckpointConnector.dump_checkpoint",
+        "self",
+        "if not weights_only",
+    ),
+    (
+        TRAINERS,
+        f"{LOGGING}.logger_connector",
+        "_LoggerConnector.log_metrics",
+        "self metrics step",
+        "convert_tensors_to_scalars",
+    ),
+    (TRAINERS, f"{LOGGING}.result", "_ResultCollection.update_metrics", "self key value", "self[key]"),
+    (
+        TRAINERS,
+        "strategies.launchers.xla",
+        "_XLALauncher._collect_rank_zero_results",
+        "self trainer results",
+        "self._strategy.lightning_module_state_dict()",
+    ),
+    (
+        TRAINERS + FABRICS,
+        "strategies.launchers.xla",
+        "_XLALauncher._wrapping_function",
+        "self",
+        "self._strategy.local_rank == 0",
+    ),
+    (FABRICS, "fabric", "Fabric._wrap_and_launch", "self to_run", "launcher.launch(to_run"),
+]
+
+
+@pytest.mark.parametrize(("packages", "module", "path", "parameters", "source"), PATCHED, ids=[p[2] for p in PATCHED])
+def test_what_we_patch_in_lightning(packages, module, path, parameters, source):
+    for package in packages:
+        function = importlib.import_module(f"{package}.{module}")
+        for name in path.split("."):
+            function = getattr(function, name)
+        assert " ".join(inspect.signature(function).parameters).startswith(parameters)
+        assert source in inspect.getsource(function)
+
+
+@pytest.mark.parametrize(
+    "module", [*(f"{p}.strategies.xla" for p in TRAINERS + FABRICS), "lightning.fabric.strategies.xla_fsdp"]
+)
+def test_the_xla_strategies_use_rank_zero_only_for_one_write(module):
+    tree = ast.parse(inspect.getsource(importlib.import_module(module)))
+    assert sum(isinstance(node, ast.Name) and node.id == "rank_zero_only" for node in ast.walk(tree)) == 1
+
+
+@pytest.mark.parametrize(
+    ("metrics", "step"), [({"a": 1}, None), ({"a": 1, "step": 5}, None), ({"step": 5}, 2), ({"epoch": 9}, None)]
+)
+def test_our_copy_of_log_metrics_does_what_lightnings_does(metrics, step):
+    calls = []
+    for log in (lambda connector, *args: connector.log_metrics(*args), lightning.log_tensors):
+        trainer = common.trainer(False)
+        trainer.loggers = [logger := mock.Mock()]
+        log(trainer._logger_connector, metrics, step)
+        calls.append((logger.mock_calls, trainer.logged_metrics))
+    assert calls[0] == calls[1] and len(calls[0][0]) == 2
+
+
+def test_a_missing_name_warns_once_and_changes_nothing():
+    with pytest.warns(LoggingWarning, match="no wandb.Gone.name, so it is slower") as caught:
+        assert [patching.patch("wandb", "Gone.name", print, "it is slower") for _ in range(2)] == [False, False]
+    assert len(caught) == 1
+
+
+def test_wandb_still_has_the_faults_that_we_work_around(tmp_path):
+    script = """
+        import os, pathlib, wandb
+        run = wandb.init(dir="elsewhere")
+        run.config["late"] = 1
+        pathlib.Path("xgboost.py").touch()
+        if os.fork() == 0:
+            try:
+                import xgboost
+            except Exception as error:
+                print("found", type(error).__name__)
+            attached = wandb._attach(run.id)
+            print("found", "elsewhere" in attached.dir, "late" in attached.config, attached._out_redir, flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    output = Job(tmp_path, textwrap.dedent(script), prefix=["-c"]).wait().output
+    assert [line for line in output.splitlines() if line.startswith("found")] == [
+        "found ForkedError",
+        "found False False None",
+    ]
+    assert "timeout=None" in inspect.getsource(wandb.Run.status)
+
+
+def test_every_way_of_finishing_a_run_reaches_us(here):
+    for finish in (lambda run: run.finish(), lambda run: run.__exit__(None, None, None), lambda run: wandb.teardown()):
+        logger = XlaSafeWandbLogger()
+        finish(logger.experiment)
+        assert logger._recorder.finished
+
+
+@pytest.mark.xla
+def test_torch_xla_still_needs_our_two_precautions(tmp_path):
+    script = """
+        import torch, torch_xla
+        from lightning_wandb_xla.upstream import torch as ours, xla
+        total = torch.tensor(2.0, device="xla") * 2
+        torch_xla.sync(wait=True)
+        clone = total.clone()
+        pending = torch_xla._XLAC._check_tensor_need_materialization([clone])
+        print("found", xla.is_computed(total), xla.is_computed(clone), pending)
+        old = ours.current_value(total)
+        total += 3
+        torch_xla.sync(wait=True)
+        try:
+            xla.read([old])
+        except RuntimeError as error:
+            print("found", "donated" in str(error))
+    """
+    output = Job(tmp_path, textwrap.dedent(script), prefix=["-c"]).wait().output
+    assert [line for line in output.splitlines() if line.startswith("found")] == [
+        "found True False [False]",
+        "found True",
+    ]
+
+
+def test_the_marks_of_sharded_parameters():
+    from torch.distributed.fsdp import _common_utils, _flat_param
+    from torch.distributed.tensor import DTensor
+
+    assert hasattr(DTensor, "placements") and not hasattr(torch.Tensor, "placements")
+    assert _common_utils.FSDP_FLATTENED == "_fsdp_flattened" and "_is_flat_param" in inspect.getsource(_flat_param)
+
+
+@pytest.mark.xla
+def test_accelerate_empties_the_environment_unless_we_stop_it(here):
+    from accelerate.utils import dataclasses, environment
+
+    from lightning_wandb_xla.accelerate import XlaSafeWandbTracker
+
+    assert "with clear_environment()" in inspect.getsource(dataclasses.KwargsHandler.to_kwargs)
+    assert "os.environ.clear()" in inspect.getsource(environment.clear_environment)
+    XlaSafeWandbTracker(eager=False)
+    with mock.patch.dict(os.environ, ACCELERATE_TEST="1"):
+        with dataclasses.clear_environment():
+            assert "WANDB_MODE" in os.environ and "ACCELERATE_TEST" not in os.environ
+        assert "ACCELERATE_TEST" in os.environ
