@@ -32,7 +32,7 @@ class XlaSafeWandbTracker(GeneralTracker):
         self._watches = self._recorder.watches
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         upstream.keep_the_environment()
 
     @property
