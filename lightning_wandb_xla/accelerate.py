@@ -7,7 +7,7 @@ from torch import nn
 
 from lightning_wandb_xla.metrics import watch
 from lightning_wandb_xla.metrics.recorder import Recorder
-from lightning_wandb_xla.run import options, sharing
+from lightning_wandb_xla.run import birth, options, sharing
 from lightning_wandb_xla.upstream import accelerate as upstream
 
 __all__ = ["XlaSafeWandbTracker"]
@@ -28,7 +28,7 @@ class XlaSafeWandbTracker(GeneralTracker):
 
     def __init__(self, project: str | None = None, *, eager: bool = True, **kwargs: Any) -> None:
         upstream.keep_the_environment()
-        self._recorder = Recorder.start(options.checked({"project": project}, kwargs), eager, axis=False)
+        self._recorder = birth.start(Recorder, options.checked({"project": project}, kwargs), eager, axis=False)
         self._watches = self._recorder.watches
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from lightning_wandb_xla import _factories
 from lightning_wandb_xla.adapter import checkpoints, hooks
 from lightning_wandb_xla.metrics import watch
 from lightning_wandb_xla.metrics.recorder import Recorder
-from lightning_wandb_xla.run import models, options, resume
+from lightning_wandb_xla.run import birth, models, options, resume
 from lightning_wandb_xla.run.rows import STEP, Row
 from lightning_wandb_xla.upstream import lightning
 
@@ -113,7 +113,7 @@ class LoggerMixin(hooks.Logger, _Stock):
         init["project"] = self._project
         _factories.logger_constructed = True
         hooks.install()
-        self._recorder = Recorder.start(init, eager, experiment, per_core=per_core, defer=defer_metrics)
+        self._recorder = birth.start(Recorder, init, eager, experiment, per_core=per_core, defer=defer_metrics)
         self._watches = self._recorder.watches
 
     def __getstate__(self) -> dict[str, Any]:

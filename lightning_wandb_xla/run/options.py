@@ -9,6 +9,8 @@ import wandb
 
 from lightning_wandb_xla.upstream import wandb as upstream
 
+#: The arguments that say how a run relates to an earlier one.
+BRANCHES = ("resume", "resume_from", "fork_from")
 _KNOWN = sorted(inspect.signature(wandb.init).parameters)
 _MODES = ("online", "offline", "disabled", "shared", "dryrun", "run")
 _LOGIN = (
@@ -73,8 +75,7 @@ def check_login(init: dict[str, Any]) -> None:
 
 def completed(init: dict[str, Any]) -> dict[str, Any]:
     init = {**init, "mode": mode(init), "reinit": "create_new"}
-    branches = ("resume", "resume_from", "fork_from")
-    chosen = any(name in init or _setting(init, name) or os.environ.get(f"WANDB_{name.upper()}") for name in branches)
+    chosen = any(name in init or _setting(init, name) or os.environ.get(f"WANDB_{name.upper()}") for name in BRANCHES)
     if named_id(init) and init["mode"] == "online" and not chosen:  # offline, wandb would only warn about it
         init["resume"] = "allow"
     if "WANDB_SWEEP_ID" in os.environ:

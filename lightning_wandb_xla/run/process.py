@@ -146,7 +146,11 @@ def _after_fork() -> None:
 
 def _flush_on_sigterm() -> None:
     for session in list(sessions):
-        session.preempt()
+        # Workers only flush: launchers also send them SIGTERM when a sibling has failed.
+        preempted = session.owned and not session.board.read_all("failure-")
+        if preempted and (link := session.open_if_created()) and link.live:
+            link.run.mark_preempting()
+        session.flush()
 
 
 def _finish_on_sigterm() -> None:

@@ -9,12 +9,12 @@ import dataclasses
 import os
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from lightning_wandb_xla.notices import Once, warn
-from lightning_wandb_xla.ranks import binding, cores, hosts
+from lightning_wandb_xla.ranks import binding, cores
 from lightning_wandb_xla.ranks.cores import Core
-from lightning_wandb_xla.run import ending, failures, models, opening, options, origin, process, sharing
+from lightning_wandb_xla.run import birth, ending, failures, models, opening, options, origin, process, sharing
 from lightning_wandb_xla.run.board import Board
 from lightning_wandb_xla.run.handle import Handle
 from lightning_wandb_xla.run.link import Link
@@ -26,8 +26,6 @@ from lightning_wandb_xla.upstream import wandb as upstream
 #: A process that has logged this much without launching anything is taken to be its own job.
 JOURNAL_LIMIT = 1000
 LOST = "lost_rows"
-
-S = TypeVar("S", bound="Session")
 
 
 class Session(abc.ABC):
@@ -71,75 +69,20 @@ class Session(abc.ABC):
         self._lost = 0
         self._shown: list[list[str]] = []
 
-    # Birth and copies
-
-    @classmethod
-    def start(cls: type[S], init: dict[str, Any], eager: bool, run: Any = None, **attributes: Any) -> S:
-        """The session for a new logger. It is an existing one if the logger names a run that is open here."""
-        source = origin.find()
-        if isinstance(run, StandIn):
-            run, init = None, {"id": run.id}
-        run = run or opening.users_run(init)
-        name = run.id if run else options.named_id(init)
-        with process.lock:
-            session: Any = next((one for one in process.sessions if one._is(source.key, name)), None)
-            fresh = session is None
-            if fresh:
-                session = cls(source.key, init)
-                session.origin = source
-                process.add(session)
-            elif session.key == source.key and source.first:  # a sibling thread was here before the writer
-                session.init, session.origin = init, source
-            if fresh or source.first:
-                vars(session).update(attributes)
-        if fresh or session.key == source.key:
-            session._begin(source, eager, run)
-        if not any(other.stages for other in process.sessions):
-            process.make_current(session)
-        return session
-
-    def _is(self, key: str, run_id: str | None) -> bool:
-        mine = self.handle.id if self.handle else options.named_id(self.init)
-        return self.key == key or (run_id is not None and run_id == mine and (self.origin is not None or self.arrived))
-
-    def _begin(self, source: origin.Origin, eager: bool, run: Any) -> None:
-        core = self.core()
-        if source.first or python.in_child() and core is not None:
-            self.board.create()
-        if source.first:
-            self.own()
-            self.outsider = False
-        else:
-            repeated = core is None and not python.in_child() and self.board.has()
-            self.outsider = repeated or (core is not None and core.world not in (1, None))
-            if eager:
-                sharing.expect(self)
-        self.undecided = core is None and (not source.first or hosts.may_have_peers())
-        try:
-            if run is not None and (core is None or core.ordinal == 0):
-                self.open(adopt=run)
-            elif eager and (core is not None or not (self.undecided or python.in_child())):
-                self.writer()
-            elif eager and source.first and hosts.may_be_pod():
-                opening.prepare(self)
-        except BaseException:
-            self.finished = True
-            process.remove(self)
-            raise
-        self.known_from_birth = self.link is not None and core is None
+    # Ownership and copies
 
     def own(self) -> None:
         if not self.owned:
             self.owned = True
             process.boards.append(self.board.create())
 
-    def __deepcopy__(self: S, memo: Any) -> S:
+    def __deepcopy__(self, memo: Any) -> "Session":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {name: getattr(self, name) for name in self.TRAVELS}
         handle = self.refresh()
-        return _arrive, (type(self), self.key, {} if handle else options.without_key(self.init), handle, state)
+        return birth.arrive, (type(self), self.key, {} if handle else options.without_key(self.init), handle, state)
 
     def forked(self) -> None:
         if self.link is not None:
@@ -340,12 +283,6 @@ class Session(abc.ABC):
                 self.joined.discard(ordinal)
                 failures.depart(self.board, ordinal)
 
-    def preempt(self) -> None:
-        """Workers only flush: launchers also send them SIGTERM when a sibling has failed."""
-        if self.owned and not self.board.read_all("failure-") and (link := self.open_if_created()) and link.live:
-            link.run.mark_preempting()
-        self.flush()
-
     def open_if_created(self) -> Link | None:
         """For the owner of a run that a worker may have created."""
         if self.link is None and self.board.has("run") and not self.board.has("finished"):
@@ -412,34 +349,7 @@ class Session(abc.ABC):
         if lost and self.link is not None and self.link.live:
             self.link.run.summary[LOST] = lost
 
-    def resume(self) -> None:
-        """Take up again a run that was finished only because another logger began to train."""
-        if self.handle is not None:
-            self.init = {name: value for name, value in self.init.items() if not name.endswith("_from")}
-            self.init.update(id=self.handle.id)
-            self.init.pop("resume", None)
-        self.board.remove("run", "told", "finished", "dead")
-        self.handle, self.finished, self.superseded, self.known_from_birth = None, False, False, False
-        process.add(self)
-
 
 def _is_first_core() -> bool:
     core = cores.thread_core()
     return core is None or core.ordinal == 0
-
-
-def _arrive(cls: type[S], key: str, init: dict[str, Any], handle: Handle | None, state: dict[str, Any]) -> S:
-    with process.lock:
-        session: Any = next((one for one in process.sessions if one.key == key), None)
-        if session is not None and session.owned:  # a copy within the launcher
-            return session
-        if session is None:
-            session = cls(key, init)
-        if session.link is None:
-            vars(session).update(state, handle=handle, origin=None, undecided=False, arrived=True)
-        if not session.finished:
-            process.add(session)
-            if python.in_child():
-                process.make_current(session)
-    process.expect_cores()
-    return session

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from lightning_wandb_xla.ranks import cores, hosts
 from lightning_wandb_xla.ranks.cores import Core
-from lightning_wandb_xla.run import failures, models, opening, origin, process, sharing, signals
+from lightning_wandb_xla.run import failures, models, opening, options, origin, process, sharing, signals
 from lightning_wandb_xla.run.board import Board
 from lightning_wandb_xla.run.session import Session
 from lightning_wandb_xla.run.standin import Journal
@@ -45,7 +45,7 @@ def in_launcher(sessions: Sequence[Session], workers: str | None, trains: bool) 
 
 def _begin(session: Session, workers: str | None) -> None:
     if session.superseded:
-        session.resume()
+        _take_up_again(session)
     if session.finished:
         return
     process.arm()
@@ -66,6 +66,16 @@ def _begin(session: Session, workers: str | None) -> None:
             session.open(adopt=run)
         else:
             opening.prepare(session)
+
+
+def _take_up_again(session: Session) -> None:
+    """For a run that was finished only because another logger began to train."""
+    if session.handle is not None:
+        kept = {name: value for name, value in session.init.items() if name not in options.BRANCHES}
+        session.init = {**kept, "id": session.handle.id}
+    session.board.remove("run", "told", "finished", "dead")
+    session.handle, session.finished, session.superseded, session.known_from_birth = None, False, False, False
+    process.add(session)
 
 
 def _end(session: Session, workers: str | None, error: BaseException | None) -> None:
