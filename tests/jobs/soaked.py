@@ -1,6 +1,7 @@
 """SEED: one launch with seeded delays, and perhaps a fault. It notes what the run must then hold."""
 
 import json
+import multiprocessing
 import os
 import random
 import signal
@@ -43,7 +44,7 @@ class Model(common.Regression):
             return
         if chosen["fault"] == "raise":
             raise ValueError("boom")
-        targets = {"kill": os.getpid(), "sigterm": os.getppid()}
+        targets = {"kill": os.getpid(), "sigterm": multiprocessing.parent_process().pid}
         number = {"kill": signal.SIGKILL, "ctrl-c": signal.SIGINT}.get(chosen["fault"], signal.SIGTERM)
         os.kill(targets.get(chosen["fault"], 0), number)
         common.wait_for("never")
