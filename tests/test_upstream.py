@@ -161,6 +161,7 @@ def test_the_marks_of_sharded_parameters():
 
 @pytest.mark.xla
 def test_accelerate_empties_the_environment_unless_we_stop_it(here):
+    import torch_xla  # noqa: F401 (we patch only where it is in use)
     from accelerate.utils import dataclasses, environment
 
     from lightning_wandb_xla.accelerate import XlaSafeWandbTracker
