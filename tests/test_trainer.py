@@ -81,6 +81,13 @@ def test_rank_follows_the_thread(job):
     assert [f"warned by {rank}" in job.output for rank in range(job.cores)] == [True] + [False] * (job.cores - 1)
 
 
+def test_a_backward_hook_belongs_to_its_core(job, run):
+    assert sorted((note["ordinal"], note["rank"]) for note in job.notes("backward")) == [
+        (i, i) for i in range(job.cores)
+    ]
+    assert [value for _, value in run.series("in_backward")] == [1]
+
+
 def test_other_loggers_write_one_version_and_each_row_once(job):
     assert [path.name for name in ("csv", "tb") for path in job.folder.glob(f"{name}/*/*")] == ["version_0"] * 2
     with (job.folder / "csv/lightning_logs/version_0/metrics.csv").open() as file:

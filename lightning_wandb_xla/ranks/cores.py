@@ -1,7 +1,8 @@
 """Which core the caller is.
 
 A PJRT thread is recognised by its call stack, so it does not matter how late we first see it. A thread that it starts
-from then on, and a process that it forks, belong to the same core. A thread that was started earlier belongs to none.
+from then on, a process that it forks, and autograd's thread for its device belong to the same core. A thread that was
+started earlier belongs to none.
 """
 
 import os
@@ -37,14 +38,18 @@ def thread_core() -> Core | None:
     if mark := getattr(thread, _MARK, None):
         return mark[0]
     if (task := xla.core_task()) is None:
-        return None
-    runtime = xla.runtime()
-    core = Core(runtime.global_ordinal(), runtime.global_device_count(), runtime.local_ordinal(), runtime.host_index())
+        return _device_core() if seen and torch.in_backward() else None
+    core = _device_core()
     setattr(thread, _MARK, (core, os.getpid()))
     seen.add(core.ordinal)
     python.before_thread_start(_inherit)
     task.add_done_callback(_leave)
     return core
+
+
+def _device_core() -> Core:
+    runtime = xla.runtime()
+    return Core(runtime.global_ordinal(), runtime.global_device_count(), runtime.local_ordinal(), runtime.host_index())
 
 
 def _inherit(thread: threading.Thread) -> None:

@@ -15,6 +15,11 @@ def spawn_index() -> int | None:
     return args[1] if getattr(target, "__module__", "") == "torch.multiprocessing.spawn" else None
 
 
+def in_backward() -> bool:
+    """Autograd runs a device's hooks in a thread that C++ starts, with that device as the current one."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def in_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 

@@ -65,7 +65,14 @@ class Model(common.Regression):
     def training_step(self, batch):
         loss = super().training_step(batch)
         self.log("loss", loss, prog_bar=True)
+        if self.global_step == 0:
+            loss.register_hook(self.in_backward)
         return loss
+
+    def in_backward(self, grad):
+        """On XLA, autograd calls this in a thread of its own."""
+        note("backward", ordinal=self.global_rank, rank=int(rank_zero_only.rank))
+        wandb.log({"in_backward": grad + self.global_rank})
 
     def train_dataloader(self):
         return self.loader(Chatty(common.X, common.Y), num_workers=1, multiprocessing_context="fork")
