@@ -46,12 +46,14 @@ def print_table(title, *rows):
 
 
 def series(rows, variant, key="ms", core=0):
-    return [row[key] for row in rows if row["variant"] == variant and row["core"] == core]
+    """By round, after the one that compiles."""
+    return {row["round"]: row[key] for row in rows if (row["variant"], row["core"]) == (variant, core) and row["round"]}
 
 
 def added(rows, variant, base, **which):
-    """Round by round, so that a slow minute costs both alike."""
-    return [a - b for a, b in zip(series(rows, variant, **which), series(rows, base, **which), strict=True)]
+    """Round by round, so that a slow second costs both alike."""
+    bases = series(rows, base, **which)
+    return [value - bases[round] for round, value in series(rows, variant, **which).items()]
 
 
 def report_steps(results):
@@ -60,7 +62,7 @@ def report_steps(results):
         table = [("Case", "Step, no logger", "Stock adds", "Ours adds", "Ratio")]
         for case, rows in results.items():
             stock, ours = (added(rows, kind + suffix, kind if suffix else "none") for kind in ("stock", "ours"))
-            table.append((case, spread(series(rows, "none")), spread(stock), spread(ours), ratio(stock, ours)))
+            table.append((case, spread(series(rows, "none").values()), spread(stock), spread(ours), ratio(stock, ours)))
             low, middle, high = (x / statistics.median(stock) for x in statistics.quantiles(ours, method="inclusive"))
             axis.barh(case, middle, xerr=[[middle - low], [high - middle]], color="tab:blue", capsize=3)
         print_table(f"{title}: milliseconds a step, median (quartiles)", *table)
@@ -75,8 +77,9 @@ def report_steps(results):
 def report_counters(rows):
     table = [("Logger", "Transfers, core 0", "Transfers, core 1", "Executions", "Compiles")]
     for variant in ("stock", "ours", "stock+watch", "ours+watch"):
-        columns = (("transfers", 0), ("transfers", 1), ("executions", 0), ("compiles", 0))
-        counts = (statistics.median(added(rows, variant, "none", key=key, core=core)) for key, core in columns)
+        columns = (("transfers", 0), ("transfers", 1), ("executions", 0))
+        counts = [statistics.median(added(rows, variant, "none", key=key, core=core)) for key, core in columns]
+        counts.append(sum(row["compiles"] for row in rows if (row["variant"], row["core"]) == (variant, 0)))
         table.append((variant, *(f"{count:g}" for count in counts)))
     print_table("XLA's counters on 4x1, beyond no logger: a step, but compiles in all", *table)
 
@@ -91,7 +94,7 @@ def report_calls(found):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7, help="at least 2")
+    parser.add_argument("--rounds", type=int, default=100, help="at least 10")
     parser.add_argument("--only", nargs="+", choices=[*CASES, "calls"], default=[*CASES, "calls"])
     parser.add_argument("--chart", help="where to save the chart")
     options = parser.parse_args()

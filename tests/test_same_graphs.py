@@ -6,7 +6,7 @@ from harness import STEP, Job
 from histogram_cases import assert_matches_numpy
 
 pytestmark = pytest.mark.xla
-LOOPS = ("none", "metrics", "pending", "before", "everywhere", "rank-zero")
+LOOPS = ("none", "metrics", "pending", "before", "everywhere", "rank-zero", "unwatched")
 STEPS, WATCHED = 4, 2  # in the epoch that is measured
 
 
@@ -52,6 +52,11 @@ def test_watch_logs_the_true_values(job, scenario):
     assert [row[STEP] for row in rows] == [1, 3, 5, 7]
     for kind, tensor in zip(("gradients", "parameters"), torch.load(job.folder / f"{scenario}.pt"), strict=True):
         assert_matches_numpy(rows[-1], kind, "linear.weight", tensor)
+
+
+def test_unwatch_in_a_worker(job):
+    assert [step for step, _ in job.run("unwatched").series("gradients/linear.weight")] == [1, 3]
+    assert added(job, "unwatched", "executions") == [0] * 4
 
 
 def test_gradients_that_are_cleared_before_the_sync(job):

@@ -19,7 +19,7 @@ from lightning_wandb_xla.run.board import Board
 from lightning_wandb_xla.run.link import Link
 from lightning_wandb_xla.run.rows import PLAIN, STEP, Row
 from lightning_wandb_xla.run.session import Session
-from lightning_wandb_xla.upstream import xla
+from lightning_wandb_xla.upstream import lightning, xla
 
 _ALONE = Core(0, 1, 0, 0)
 
@@ -180,9 +180,9 @@ class Recorder(Session):
             watch.add(self.watches, self, model, log, log_freq, log_graph)
 
     def unwatch(self, models: Any = None) -> None:
-        chosen = models if isinstance(models, list | tuple) else [models]
-        for one in list(self.watches):
-            if one.core in (None, cores.thread_core()) and (models is None or one.model in chosen):
+        chosen = [lightning.unwrapped(model) for model in (models if isinstance(models, list | tuple) else [models])]
+        for one in watch.of_this_core(self):
+            if models is None or one.model in chosen:
                 one.stop()
 
     def queued(self, job: Callable[[], None]) -> Callable[[], None]:

@@ -30,6 +30,10 @@ def listen(listener: Listener) -> None:
         _listeners = (*(ref for ref in _listeners if ref() not in (None, listener)), weakref.ref(listener))
 
 
+def listeners() -> list[Listener]:
+    return [listener for ref in _listeners if (listener := ref())]
+
+
 @functools.cache
 def _install() -> None:
     register_optimizer_step_pre_hook(_before)
@@ -37,7 +41,7 @@ def _install() -> None:
 
 
 def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    hooks = [hook for ref in _listeners if (listener := ref()) and (hook := listener.before_step(optimizer))]
+    hooks = [hook for listener in listeners() if (hook := listener.before_step(optimizer))]
     if not hooks:
         return None
     closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
@@ -56,6 +60,5 @@ def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def _after(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    for ref in _listeners:
-        if listener := ref():
-            listener.after_step(optimizer)
+    for listener in listeners():
+        listener.after_step(optimizer)

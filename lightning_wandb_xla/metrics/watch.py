@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 KINDS = {"gradients": ("gradients",), "parameters": ("parameters",), "all": ("gradients", "parameters"), None: ()}
 
 _Sampled = tuple[str, str, Glance]  # with its kind and its name
-_LOCAL = ("_axis", "_steps", "_sample", "_data")
+_LOCAL = ("core", "_axis", "_steps", "_sample", "_data")
 _GONE = (
     "values that are cleared or changed between the optimizer's step and the next sync, unless every core calls it:"
     " keeping them would change this core's graph alone. Call watch() on every core, or before the launch"
@@ -45,21 +45,28 @@ def check(log: str | None, log_freq: int) -> None:
 def add(
     watches: list["Watch"], recorder: "Recorder", model: nn.Module, log: str | None, log_freq: int, log_graph: bool
 ) -> "Watch":
-    """Watch a model, or change how it is watched. PJRT threads may share one list, so each counts its own."""
+    """Watch a model, or change how it is watched. ``watches`` keeps the result alive, and may carry it to a worker."""
     check(log, log_freq)
     if not isinstance(model, nn.Module):
         raise TypeError(f"watch() takes a torch.nn.Module, not {type(model).__name__}.")
     trainer, model = lightning.trainer_of(model), lightning.unwrapped(model)
     ownership.claim(model)
-    core = cores.thread_core()
-    mine = [watch for watch in list(watches) if watch.core in (None, core)]
-    index = next((i for i, watch in enumerate(mine) if watch.model is model), len(mine))
-    if index < len(mine):
-        mine[index].stop()
-        watches.remove(mine[index])
+    mine = of_this_core(recorder)
+    index = max((watch.index + 1 for watch in mine), default=0)
+    for earlier in (watch for watch in mine if watch.model is model):
+        index = earlier.index
+        earlier.stop()
+        if earlier in watches:
+            watches.remove(earlier)
     watches.append(watch := Watch(recorder, model, log, log_freq, log_graph, index))
     watch.follow(trainer)
     return watch
+
+
+def of_this_core(recorder: "Recorder") -> list["Watch"]:
+    """In a worker the logger and the recorder have a list each, and PJRT threads share the recorder."""
+    core, found = cores.thread_core(), (one for one in steps.listeners() if isinstance(one, Watch))
+    return [watch for watch in found if watch.recorder is recorder and watch.core in (None, core)]
 
 
 class Watch:
@@ -68,8 +75,7 @@ class Watch:
     def __init__(
         self, recorder: "Recorder", model: nn.Module, log: str | None, log_freq: int, log_graph: bool, index: int
     ) -> None:
-        self.core = cores.thread_core()
-        self.recorder, self.model, self._index = recorder, model, index
+        self.recorder, self.model, self.index = recorder, model, index
         self._kinds, self._freq, self._log_graph = KINDS[log], log_freq, log_graph
         core = recorder.core()
         #: Whether every core watches. None: we will know after the first step.
@@ -79,6 +85,7 @@ class Watch:
         self._listen()
 
     def _listen(self) -> None:
+        self.core = cores.thread_core()
         #: Gives the x-axis. Without it, our values join the next row that is logged.
         self._axis: Callable[[], int] | None = None
         self._steps: weakref.WeakKeyDictionary[Optimizer, int | None] = weakref.WeakKeyDictionary()
@@ -141,16 +148,16 @@ class Watch:
             xla.after_next_sync(lambda: self._safely(self._call_the_roll))
         if self._log_graph and (link := self.recorder.writer()) is not None and link.live:
             self._log_graph = False
-            link.run.summary[f"graph_{self._index}"] = _graph(self.model)
+            link.run.summary[f"graph_{self.index}"] = _graph(self.model)
 
     def _call_the_roll(self) -> None:
         """Once the first step's all-reduce has ended, every core that will call ``watch`` has done so."""
         xla.wait_for_device()
-        present = self.recorder.board.read_all(f"watch-{self._index}-")
+        present = self.recorder.board.read_all(f"watch-{self.index}-")
         self.everywhere = len(present) == xla.runtime().local_device_count()
 
     def _parameters(self) -> list[tuple[str, Tensor]]:
-        prefix = f"graph_{self._index}" if self._index else ""
+        prefix = f"graph_{self.index}" if self.index else ""
         visible: list[tuple[str, Tensor]] = []
         for name, parameter in self.model.named_parameters():
             if torch.is_sharded(parameter) or (xla.holds(parameter) and xla.runtime().is_spmd()):

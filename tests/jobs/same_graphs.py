@@ -29,7 +29,7 @@ class Model(common.Regression):
         self.scenario = scenario
 
     def on_train_start(self):
-        if self.scenario == "everywhere" or (self.scenario == "rank-zero" and self.global_rank == 0):
+        if self.scenario in ("everywhere", "unwatched") or (self.scenario == "rank-zero" and self.global_rank == 0):
             self.logger.watch(self, "all", 2)
 
     def training_step(self, batch):
@@ -44,6 +44,8 @@ class Model(common.Regression):
             self.expected = [self.linear.weight.grad, self.linear.weight.detach()]
 
     def on_train_epoch_start(self):
+        if self.scenario == "unwatched" and self.current_epoch == 1:
+            self.logger.experiment.unwatch(self)
         self.before = self.state()
 
     def on_train_epoch_end(self):
