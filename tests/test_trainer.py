@@ -88,6 +88,10 @@ def test_a_backward_hook_belongs_to_its_core(job, run):
     assert [value for _, value in run.series("in_backward")] == [1]
 
 
+def test_threads_that_build_loaders_together_leave_the_class_as_it_was(job):
+    assert [note["restored"] for note in job.notes("loader")] == [True] * job.cores
+
+
 def test_other_loggers_write_one_version_and_each_row_once(job):
     assert [path.name for name in ("csv", "tb") for path in job.folder.glob(f"{name}/*/*")] == ["version_0"] * 2
     with (job.folder / "csv/lightning_logs/version_0/metrics.csv").open() as file:

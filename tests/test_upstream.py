@@ -4,6 +4,8 @@ The rank and the launcher's results are pinned in ``test_emulator.py``, where a 
 """
 
 import ast
+import contextlib
+import functools
 import importlib
 import inspect
 import os
@@ -15,10 +17,11 @@ import pytest
 import torch
 import wandb
 from harness import Job
+from lightning.fabric.utilities.data import _replace_dunder_methods
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.notices import LoggingWarning
-from lightning_wandb_xla.upstream import lightning, patching
+from lightning_wandb_xla.upstream import lightning, lightning_loaders, patching
 
 TRAINERS, FABRICS = ("lightning.pytorch", "pytorch_lightning"), ("lightning.fabric", "lightning_fabric")
 LOGGING = "trainer.connectors.logger_connector"
@@ -87,6 +90,26 @@ def test_our_copy_of_log_metrics_does_what_lightnings_does(metrics, step):
         log(trainer._logger_connector, metrics, step)
         calls.append((logger.mock_calls, trainer.logged_metrics))
     assert calls[0] == calls[1] and len(calls[0][0]) == 2
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_two_cores_build_loaders_at_once(shared):
+    """Both enter, then the first one leaves. Unshared, it fails once Lightning mends this."""
+
+    class Loader:
+        def __init__(self, dataset):
+            pass
+
+    plain, replace = Loader.__init__, _replace_dunder_methods
+    if shared:
+        replace = functools.partial(lightning_loaders._shared, replace)
+    first, second = contextlib.ExitStack(), contextlib.ExitStack()
+    for core in (first, second):
+        core.enter_context(replace(Loader, "dataset"))
+    first.close()
+    assert getattr(Loader("data"), "__pl_saved_args") == ("data",)
+    second.close()
+    assert (Loader.__init__ is plain) == shared
 
 
 def test_a_missing_name_warns_once_and_changes_nothing():

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_wandb_xla.ranks import cores
-from lightning_wandb_xla.upstream import lightning, xla
+from lightning_wandb_xla.upstream import lightning, lightning_loaders, xla
 
 
 class ThreadRank:
@@ -41,7 +41,11 @@ def bind() -> None:
     core = cores.thread_core()
     if core is None or cores.is_helper_process():
         return
-    lightning.pin_rank(ThreadRank() if xla.runtime().addressable_device_count() > 1 else core.ordinal)
+    if xla.runtime().addressable_device_count() > 1:
+        lightning.pin_rank(ThreadRank())
+        lightning_loaders.share_between_threads()
+    else:
+        lightning.pin_rank(core.ordinal)
     lightning.report_from_first_core(_local_rank)
 
 

@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.strategies import XLAStrategy
 from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 
@@ -75,6 +75,7 @@ class Model(common.Regression):
         wandb.log({"in_backward": grad + self.global_rank})
 
     def train_dataloader(self):
+        self.trainer.strategy.barrier()  # so that Lightning patches DataLoader for sibling threads at the same time
         return self.loader(Chatty(common.X, common.Y), num_workers=1, multiprocessing_context="fork")
 
     def on_train_start(self):
@@ -102,6 +103,7 @@ class Model(common.Regression):
         self.logger.log_text("text", ["word"], [[f"rank {rank}"]])
 
     def on_train_end(self):
+        note("loader", restored=not hasattr(DataLoader.__init__, "__wrapped__"))
         note("weights", values=self.linear.weight.detach().cpu().flatten().tolist())
         if sys.argv[1] in ("tpu", "ddp_spawn", "ddp_fork"):
             self.logger.finish()  # from a worker, so it must end nothing
