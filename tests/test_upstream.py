@@ -189,10 +189,10 @@ def test_accelerate_empties_the_environment_unless_we_stop_it(here):
 
     from lightning_wandb_xla.accelerate import XlaSafeWandbTracker
 
-    assert "with clear_environment()" in inspect.getsource(dataclasses.KwargsHandler.to_kwargs)
+    assert "from .environment import clear_environment" in inspect.getsource(dataclasses.KwargsHandler.to_kwargs)
     assert "os.environ.clear()" in inspect.getsource(environment.clear_environment)
     XlaSafeWandbTracker(eager=False)
     with mock.patch.dict(os.environ, ACCELERATE_TEST="1"):
-        with dataclasses.clear_environment():
+        with environment.clear_environment():
             assert "WANDB_MODE" in os.environ and "ACCELERATE_TEST" not in os.environ
         assert "ACCELERATE_TEST" in os.environ

@@ -19,7 +19,7 @@ def keep_the_environment() -> None:
     for good. So hide only Accelerate's own, one thread at a time.
     """
     if "torch_xla" in sys.modules:
-        patch("accelerate.utils.dataclasses", "clear_environment", _hide, "a PJRT thread may find os.environ empty")
+        patch("accelerate.utils.environment", "clear_environment", _hide, "a PJRT thread may find os.environ empty")
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_wandb_xla import XlaRankCallback, XlaSafeWandbLogger
+from lightning_wandb_xla.upstream import lightning_loaders
 
 
 class Model(common.Regression):
@@ -49,6 +50,7 @@ def attempt(kind, function, *args, **kwargs):
 
 
 if __name__ == "__main__":
+    lightning_loaders.share_between_threads()  # or plain Lightning would fail at random
     note("arguments", argv=sys.argv[1:])
     attempt("stock", fit, "stock fit", WandbLogger(save_dir="stock"))
     attempt("mismatched", xmp.spawn, mismatched, start_method="fork")
