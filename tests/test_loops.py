@@ -1,6 +1,7 @@
 """Several loggers in one process, and sweeps."""
 
 import gc
+import logging
 import threading
 import weakref
 
@@ -71,7 +72,9 @@ def test_each_logger_gets_the_mode_that_it_asked_for(online, monkeypatch, order)
     assert [run.id for run in read_runs(".") if run.path.name.startswith("offline")] == ["offline-True"]
 
 
-def test_fifty_loggers_leave_nothing_behind(here):
+def test_fifty_loggers_leave_nothing_behind(here, caplog):
+    caplog.set_level(logging.ERROR, "wandb")  # pytest keeps every record
+
     def one():
         with XlaSafeWandbLogger(settings={"silent": True}) as logger:
             logger.log_metrics({"a": 1})
@@ -87,7 +90,7 @@ def test_fifty_loggers_leave_nothing_behind(here):
     recorders = [one() for _ in range(50)]
     until(lambda: all(now <= then for now, then in zip(held(), before, strict=True)), 10)
     grown = len(gc.get_objects()) - objects
-    assert [ref() for ref in recorders] == [None] * 50 and grown < 50 * 30  # a run is many hundreds of objects
+    assert [ref() for ref in recorders] == [None] * 50 and grown < 50 * 15  # a run is many hundreds of objects
 
 
 @pytest.mark.parametrize(("setup", "layout", "cores"), [xla("tpu", "2x2", 4), ("ddp_fork", None, 2)])

@@ -1,12 +1,20 @@
 """What the test jobs share."""
 
+import gc
 import json
 import os
 import time
+from unittest import mock
 
-import lightning as L
 import torch
+from lightning_utilities.core.imports import RequirementCache
 from torch.utils.data import DataLoader, TensorDataset
+
+# A job is mostly imports. torchmetrics would spend a fifth of it on two libraries that a user need not have.
+_UNUSED, _installed = ("scipy", "matplotlib"), RequirementCache.__bool__
+with mock.patch.object(RequirementCache, "__bool__", lambda one: one.requirement not in _UNUSED and _installed(one)):
+    import lightning as L
+gc.freeze()  # or each process would walk through all that was imported as it exits
 
 _generator = torch.Generator().manual_seed(0)
 X = torch.randn(64, 4, generator=_generator)
