@@ -15,6 +15,7 @@ HERE = Path(__file__).resolve().parent
 ENV = {
     **{"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_X_DISABLE_STATS": "true"},
     **{"TPU_SKIP_MDS_QUERY": "1", "TPU_ACCELERATOR_TYPE": "v3-8", "PJRT_DEVICE": "CPU", "OMP_NUM_THREADS": "1"},
+    **{"GLOO_SOCKET_IFNAME": "lo", "RES_OPTIONS": "attempts:0"},  # torch.distributed stays on loopback, and off DNS
 }
 LAYOUTS = {"xla": "1x1", "4x1": "4x1", "cpu": None, "ddp": None}
 CASES = [f"{hardware}-{model}" for hardware in LAYOUTS for model in ("small", "wide")]

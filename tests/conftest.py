@@ -13,6 +13,7 @@ os.environ.update(
     TPU_SKIP_MDS_QUERY="1",
     TPU_ACCELERATOR_TYPE="v3-8",
     PJRT_DEVICE="CPU",
+    RES_OPTIONS="attempts:0",  # no DNS query: torch.distributed would look up the name of ::ffff:127.0.0.1
     OMP_NUM_THREADS="1",
     GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
 )
