@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import numpy as np
 
 HERE = Path(__file__).resolve().parent
 ENV = {
@@ -19,6 +20,7 @@ ENV = {
 }
 LAYOUTS = {"xla": "1x1", "4x1": "4x1", "cpu": None, "ddp": None}
 CASES = [f"{hardware}-{model}" for hardware in LAYOUTS for model in ("small", "wide")]
+MEASURES = {"Logging 10 metrics": "", "Watching 24 tensors": "+watch"}
 
 
 def run(script, *args, layout=None):
@@ -31,13 +33,17 @@ def run(script, *args, layout=None):
         return [json.loads(line) for line in next(Path(folder).glob(f"{script}.json*")).read_text().splitlines()]
 
 
-def spread(values, digits=1):
-    low, middle, high = statistics.quantiles(values, method="inclusive")
-    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+def quartiles(values):
+    return statistics.quantiles(values, method="inclusive")
+
+
+def spread(values):
+    return "{1:.1f} ({0:.1f} to {2:.1f})".format(*quartiles(values))
 
 
 def ratio(stock, ours):
-    return f"{statistics.median(ours) / statistics.median(stock):.2f}"
+    """A ratio to a cost that is lost in the noise would mean nothing."""
+    return f"{statistics.median(ours) / statistics.median(stock):.2f}" if quartiles(stock)[0] > 0 else "noise"
 
 
 def print_table(title, *rows):
@@ -58,21 +64,30 @@ def added(rows, variant, base, **which):
 
 
 def report_steps(results):
-    figure, axes = plt.subplots(1, 2, figsize=(10, 3.6), sharey=True, layout="constrained")
-    for axis, title, suffix in zip(axes, ("Logging 10 metrics", "Watching 24 tensors"), ("", "+watch"), strict=True):
-        table = [("Case", "Step, no logger", "Stock adds", "Ours adds", "Ratio")]
+    """Returns what the two loggers add, by measure and case."""
+    costs = {}
+    for title, suffix in MEASURES.items():
+        table, costs[title] = [("Case", "Step, no logger", "Stock adds", "Ours adds", "Ratio")], {}
         for case, rows in results.items():
             stock, ours = (added(rows, kind + suffix, kind if suffix else "none") for kind in ("stock", "ours"))
             table.append((case, spread(series(rows, "none").values()), spread(stock), spread(ours), ratio(stock, ours)))
-            low, middle, high = (x / statistics.median(stock) for x in statistics.quantiles(ours, method="inclusive"))
-            axis.barh(case, middle, xerr=[[middle - low], [high - middle]], color="tab:blue", capsize=3)
+            costs[title][case] = {"stock": quartiles(stock), "ours": quartiles(ours)}
         print_table(f"{title}: milliseconds a step, median (quartiles)", *table)
-        axis.axvline(1, color="black", label="stock logger")
-        axis.axvline(0.2, color="tab:green", linestyle="--", label="target on XLA")
-        axis.set(title=title, xlabel="time added to a step, ours / stock (median, quartiles)")
+    return costs
+
+
+def draw(costs, path):
+    figure, axes = plt.subplots(1, 2, figsize=(10, 4), sharey=True, layout="constrained")
+    for axis, (title, cases) in zip(axes, costs.items(), strict=True):
+        for kind, shift, color in (("stock", -0.2, "darkgray"), ("ours", 0.2, "tab:blue")):
+            low, middle, high = np.transpose([case[kind] for case in cases.values()])
+            whiskers = {"xerr": [middle - low, high - middle], "error_kw": {"linewidth": 0.8}}
+            axis.barh(np.arange(len(cases)) + shift, middle, 0.4, color=color, label=kind, **whiskers)
+        axis.set(title=title, xlabel="milliseconds added to a step (median, quartiles)")
+        axis.set_yticks(range(len(cases)), cases)
     axes[0].invert_yaxis()
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
-    return figure
+    axes[1].legend(frameon=False)
+    figure.savefig(path, dpi=90)
 
 
 def report_counters(rows):
@@ -105,9 +120,9 @@ def main():
         hardware, model = case.split("-")
         results[case] = run("steps", hardware, model, str(options.rounds), layout=LAYOUTS[hardware])
     if results:
-        figure = report_steps(results)
+        costs = report_steps(results)
         if options.chart:
-            figure.savefig(options.chart, dpi=90)
+            draw(costs, options.chart)
     if "4x1-small" in results:
         report_counters(results["4x1-small"])
     if "calls" in options.only:
