@@ -48,6 +48,8 @@ def test_keys_and_histograms_equal_the_stock_loggers(here):
     assert len(keys) == 8 and len(ours.history) == 2 and ours.summary["graph_0"]["_type"] == "graph-file"
     for key in keys:
         theirs, mine = stock.history[1][key], ours.history[1][key]
+        if len(set(theirs["bins"])) == 1:  # older releases give a constant tensor a bin of no width
+            theirs["bins"] = [theirs["bins"][0] - 0.5, theirs["bins"][0] + 0.5]
         assert mine == {**theirs, "bins": pytest.approx(theirs["bins"], abs=1e-6)}
 
 

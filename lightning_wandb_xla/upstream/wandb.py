@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -238,9 +239,17 @@ def log(run: Run, row: dict[str, Any], step: int | None, commit: bool | None) ->
 
 def finish(run: Run, exit_code: int | None) -> None:
     if run._interface is None:
-        type(run).finish(run)
-    else:
-        type(run)._finish(run, exit_code)
+        return type(run).finish(run)
+    file = run._settings.sync_file
+    size = _size(file)
+    type(run)._finish(run, exit_code)
+    deadline = time.monotonic() + 1  # older releases return just before their service writes the end of the file
+    while size is not None and _size(file) == size and time.monotonic() < deadline:
+        time.sleep(0.005)
+
+
+def _size(file: str) -> int | None:
+    return os.path.getsize(file) if os.path.exists(file) else None
 
 
 def to_json(run: Run, key: str, value: Any) -> dict[str, Any]:
