@@ -35,7 +35,7 @@ def test_troubleshooting_quotes_our_real_messages():
 def test_the_examples_run(tmp_path):
     job = Job(tmp_path, "manual.py", *PAGES, layout="v3-8").wait()
     assert len(job.notes("example")) == sum(len(examples(page)) for page in PAGES) > 5
-    assert [run.exit_code for run in job.runs] == [0] * 7 and job.warnings == []
+    assert [run.exit_code for run in job.runs] == [0] * 8 and job.warnings == []
 
 
 @pytest.mark.xla

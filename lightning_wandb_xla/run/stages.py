@@ -120,6 +120,8 @@ def take_seat(session: Session, core: Core) -> None:
         if core.world == 1 and session.outsider:  # a lone stage after a distributed one
             core = core._replace(ordinal=session.seat.ordinal if session.seat else 1)
         elif core.world == 1 and session.origin is not None and not session.origin.first:  # its own job after all
+            while session.joined:  # or the job that it seemed part of would take its exit for a core's death
+                failures.depart(session.board, session.joined.pop())
             session.origin = origin.Origin(origin.own_key(session.origin.number), session.origin.number, True)
             session.key, session.board, session.handle = session.origin.key, Board(session.origin.key), None
             session.awaited = False

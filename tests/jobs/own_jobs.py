@@ -2,13 +2,17 @@
 
 import multiprocessing
 import os
+import time
 
 import common
 import lightning as L
+import psutil
 import torch
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_wandb_xla import XlaSafeWandbLogger
+
+SIBLING = multiprocessing.Value("i")
 
 
 def new_logger(name):
@@ -19,6 +23,10 @@ def new_logger(name):
 
 def trial(index, kind):
     common.trainer(new_logger(f"{kind}-{index}")).fit(common.Regression())
+    if kind == "spawn" and index == 1:
+        SIBLING.value = os.getpid()
+    while kind == "spawn" and index == 0 and (not SIBLING.value or psutil.pid_exists(SIBLING.value)):
+        time.sleep(0.02)  # so this run ends after the other trial's process has gone
 
 
 if __name__ == "__main__":

@@ -64,6 +64,9 @@ class Model(common.Regression):
 
     def state(self):
         torch_xla.sync(wait=True)
+        torch_xla._XLAC._xla_wait_device_ops(
+            []
+        )  # an execution is counted as it ends, and watch's starts after the sync
         if self.logger:
             self.logger._recorder.flush()
         return counters(), graphs()
