@@ -38,4 +38,4 @@ soak: $(VENV)/installed
 	$(BIN)/python tests/soak.py
 
 test-matrix:
-	PYTHON=$(PYTHON) bash tests/matrix.sh
+	PYTHON=$(PYTHON) bash tests/matrix.sh $(ROWS)
