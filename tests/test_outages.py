@@ -52,3 +52,9 @@ def test_training_outlives_the_service_and_later_rows_are_kept(tmp_path, server,
     assert [(row[STEP], row["tag"]) for row in rows if "tag" in row][-2:] == common.tags([2, 3])
     assert any("test" in row for row in rows)
     assert len(job.warnings) == 1 and "Traceback" not in job.output
+
+
+def test_nothing_is_sent_to_a_service_that_we_ended(tmp_path):
+    """wandb has a thread that tells its service of each collected object, whenever the collector gets to it."""
+    job = Job(tmp_path, "discarded_service.py").wait()
+    assert "Traceback" not in job.output

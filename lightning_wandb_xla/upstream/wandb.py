@@ -124,6 +124,8 @@ def service_answers(address: str) -> bool:
 
 def discard_service() -> None:
     """End our service without waiting for its uploads. wandb's own teardown would block or print a traceback."""
+    if finalizer := getattr(_connection(), "_finalizer", None):
+        finalizer._queue.put(None)  # stops its thread, as `close()` does, but with no wait for a stuck service
     if owned := getattr(_connection(), "_proc", None):
         owned._process.terminate()
         try:
