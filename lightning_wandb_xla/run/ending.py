@@ -18,13 +18,12 @@ from lightning_wandb_xla.upstream import wandb as upstream
 PATIENCE = 60.0
 _POLL = 1.0
 
-#: Whether the service is still trying to upload a run. If so, wandb's own exit handler would block.
-abandoned = False
+#: Runs that the service is still trying to upload. With any, wandb's own exit handler would block.
+abandoned: list[upstream.Run] = []
 
 
 def finish(link: Link, exit_code: int | None, limit: float | None = None) -> None:
     """``limit`` bounds the whole wait, progress or not."""
-    global abandoned
     if link.run is None:
         return
     if link.dead:
@@ -44,11 +43,20 @@ def finish(link: Link, exit_code: int | None, limit: float | None = None) -> Non
     try:
         _wait(thread, link, min(PATIENCE, 5) if abandoned else PATIENCE, limit or float("inf"))
     finally:
-        if thread.is_alive() or errors:
-            abandoned |= thread.is_alive()
+        if stuck := thread.is_alive():
+            abandoned.append(link.run)
+        if stuck or errors:
             cause = f"wandb could not finish it ({errors[0]!r})" if errors else "the W&B server did not take it in time"
             folder = Path(link.handle.dir).parent
             warn(f"Run {link.handle.id} is not fully uploaded: {cause}. To send the rest, run: wandb sync {folder}")
+
+
+def drop_abandoned() -> None:
+    """End the service if it is stuck on a run, once that run's file is whole."""
+    if abandoned:
+        upstream.close_files(abandoned)
+        upstream.discard_service()
+        abandoned.clear()
 
 
 def _wait(thread: threading.Thread, link: Link, patience: float, limit: float) -> None:

@@ -127,15 +127,14 @@ def _teardown(original: Any, exit_code: int | None = None) -> None:
     for session in list(sessions):
         if session.link:
             session.finish(exit_code)
-    if ending.abandoned:
-        upstream.discard_service()
-        ending.abandoned = False
+    ending.drop_abandoned()
     original(exit_code)
 
 
 def _after_fork() -> None:
     global lock, _exit_armed
-    lock, _exit_armed, ending.abandoned = threading.RLock(), False, False
+    lock, _exit_armed = threading.RLock(), False
+    ending.abandoned.clear()
     boards.clear()
     signals.uninstall()
     if sessions:
@@ -176,7 +175,6 @@ def _at_exit() -> None:
 
 
 def _clean_up() -> None:
-    if ending.abandoned:
-        upstream.discard_service()
+    ending.drop_abandoned()
     while boards:
         boards.pop().destroy()

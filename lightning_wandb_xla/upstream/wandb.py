@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -19,6 +19,7 @@ from wandb.sdk.data_types.utils import history_dict_to_json
 from wandb.sdk.lib import config_util, console_capture, import_hooks, module
 from wandb.sdk.lib.service import service_token
 
+from lightning_wandb_xla.upstream import python
 from lightning_wandb_xla.upstream.patching import patch
 
 Run = Any  # half of what we call on a run is private, and so untyped
@@ -242,11 +243,29 @@ def log(run: Run, row: dict[str, Any], step: int | None, commit: bool | None) ->
 def finish(run: Run, exit_code: int | None) -> None:
     if run._interface is None:
         return type(run).finish(run)
-    file = run._settings.sync_file
-    size = _size(file)
-    type(run)._finish(run, exit_code)
-    deadline = time.monotonic() + 1  # older releases return just before their service writes the end of the file
-    while size is not None and _size(file) == size and time.monotonic() < deadline:
+    with _until_written([run]):  # older releases return just before their service writes the end of the file
+        type(run)._finish(run, exit_code)
+
+
+def close_files(runs: list[Run]) -> None:
+    """Have the service write out runs that it could not finish. Older releases do not when they are terminated."""
+
+    def close() -> None:
+        for run in runs:
+            with contextlib.suppress(Exception):  # a dead service has nothing left to write
+                _connection().inform_finish(run.id)
+
+    with _until_written(runs):
+        python.try_to_start(threading.Thread(target=close, daemon=True))  # a stuck service would block the call
+
+
+@contextlib.contextmanager
+def _until_written(runs: list[Run]) -> Iterator[None]:
+    """After the block, wait up to a second for each run's file to grow."""
+    sizes = {run._settings.sync_file: _size(run._settings.sync_file) for run in runs}
+    yield
+    deadline = time.monotonic() + 1
+    while time.monotonic() < deadline and any(_size(file) == size for file, size in sizes.items() if size is not None):
         time.sleep(0.005)
 
 
