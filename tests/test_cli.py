@@ -1,6 +1,7 @@
 """LightningCLI, with the config in ``examples/``."""
 
 import inspect
+import re
 import sys
 
 import common
@@ -66,7 +67,8 @@ def test_print_config_round_trips_and_starts_no_run(cli, capsys, here):
 
 def test_every_parameter_has_help_and_help_starts_no_run(cli, capsys, here):
     text = printed(cli, capsys, "--trainer.logger.help", "lightning_wandb_xla.XlaSafeWandbLogger")
-    entries = {entry.split()[0].rpartition(".")[2]: " ".join(entry.split()) for entry in text.split("\n  --")[1:]}
+    lines = [" ".join(entry.split()) for entry in text.split("\n  --")[1:]]
+    entries = {re.split("[ ,]", line)[0].rpartition(".")[2]: line for line in lines}
     for name in inspect.signature(XlaSafeWandbLogger).parameters.keys() - {"kwargs"}:
         assert ". (type:" in entries[name], name
     assert read_runs(here) == []

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import warnings
 
 import common
 import wandb
@@ -10,6 +11,8 @@ from wandb.sdk.lib import console_capture
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 
+# From Python 3.12 the parent would print this inside fork(), and so wait for the lock that we hold on purpose.
+warnings.filterwarnings("ignore", "This process .* is multi-threaded")
 common.count_calls(wandb, "_attach")
 logger = XlaSafeWandbLogger()
 for step in range(2):
