@@ -18,7 +18,8 @@ row() {
     echo "== $name"
     "${PYTHON:-python3}" -m venv "$name"
     tools/bin/uv pip install --quiet --compile-bytecode --python "$name/bin/python" "lightning_wandb_xla[$extras] @ $url" "$@"
-    "$name/bin/python" -m lightning_wandb_xla check
+    # No DNS query from torch.distributed. Not exported, since the installs need DNS.
+    RES_OPTIONS=attempts:0 "$name/bin/python" -m lightning_wandb_xla check
     "$name/bin/pip" list 2>/dev/null | grep -E '^(accelerate|pytorch.lightning) '
     # `pytest` and not `python -m pytest`, so that the installed package is the one under test.
     (cd source && "../$name/bin/pytest" --quiet --numprocesses 2 --dist loadfile tests ${PYTEST_ARGS:-})
