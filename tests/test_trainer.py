@@ -92,6 +92,10 @@ def test_threads_that_build_loaders_together_leave_the_class_as_it_was(job):
     assert [note["restored"] for note in job.notes("loader")] == [True] * job.cores
 
 
+def test_sibling_threads_fork_in_turn(job):
+    assert [note["overlapped"] for note in job.notes("fork")] == [False] * (job.cores if job.threaded else 0)
+
+
 def test_other_loggers_write_one_version_and_each_row_once(job):
     assert [path.name for name in ("csv", "tb") for path in job.folder.glob(f"{name}/*/*")] == ["version_0"] * 2
     with (job.folder / "csv/lightning_logs/version_0/metrics.csv").open() as file:

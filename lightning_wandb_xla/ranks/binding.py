@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_wandb_xla.ranks import cores
-from lightning_wandb_xla.upstream import lightning, lightning_loaders, xla
+from lightning_wandb_xla.upstream import lightning, lightning_loaders, python, xla
 
 
 class ThreadRank:
@@ -44,6 +44,7 @@ def bind() -> None:
     if xla.runtime().addressable_device_count() > 1:
         lightning.pin_rank(ThreadRank())
         lightning_loaders.share_between_threads()
+        python.fork_in_turn()
     else:
         lightning.pin_rank(core.ordinal)
     lightning.report_from_first_core(_local_rank)

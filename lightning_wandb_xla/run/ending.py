@@ -11,7 +11,7 @@ from pathlib import Path
 
 from lightning_wandb_xla.notices import warn
 from lightning_wandb_xla.run.link import Link
-from lightning_wandb_xla.upstream import python
+from lightning_wandb_xla.upstream import background
 from lightning_wandb_xla.upstream import wandb as upstream
 
 #: How long to wait while nothing gets through.
@@ -37,13 +37,11 @@ def finish(link: Link, exit_code: int | None, limit: float | None = None) -> Non
         except Exception as error:
             errors.append(error)
 
-    thread = threading.Thread(target=work, name="lightning-wandb-xla-finish", daemon=True)
-    if not python.try_to_start(thread):
-        return work()
+    done = background.start(work)
     try:
-        _wait(thread, link, min(PATIENCE, 5) if abandoned else PATIENCE, limit or float("inf"))
+        _wait(done, link, min(PATIENCE, 5) if abandoned else PATIENCE, limit or float("inf"))
     finally:
-        if stuck := thread.is_alive():
+        if stuck := not done.is_set():
             abandoned.append(link.run)
         if stuck or errors:
             cause = f"wandb could not finish it ({errors[0]!r})" if errors else "the W&B server did not take it in time"
@@ -59,12 +57,12 @@ def drop_abandoned() -> None:
         abandoned.clear()
 
 
-def _wait(thread: threading.Thread, link: Link, patience: float, limit: float) -> None:
+def _wait(done: threading.Event, link: Link, patience: float, limit: float) -> None:
     start = changed = time.monotonic()
     progress = None
-    thread.join(_POLL)
-    while thread.is_alive() and time.monotonic() < min(changed + patience, start + limit):
+    done.wait(_POLL)
+    while not done.is_set() and time.monotonic() < min(changed + patience, start + limit):
         with contextlib.suppress(Exception):  # no answer is no progress
             if (latest := upstream.upload_progress(link.run, _POLL)) != progress:
                 progress, changed = latest, time.monotonic()
-        thread.join(_POLL)
+        done.wait(_POLL)

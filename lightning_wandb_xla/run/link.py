@@ -12,7 +12,7 @@ from lightning_wandb_xla.run import outbox
 from lightning_wandb_xla.run.board import Board
 from lightning_wandb_xla.run.handle import Handle
 from lightning_wandb_xla.run.rows import PLAIN, History
-from lightning_wandb_xla.upstream import python
+from lightning_wandb_xla.upstream import background
 from lightning_wandb_xla.upstream import wandb as upstream
 
 TICK = 0.5
@@ -30,7 +30,7 @@ class Link:
         self._closed = threading.Event()
         # Not on the outbox's thread: that one may be reading from a core that hangs.
         self._ticker = threading.Thread(target=self._tick, args=(tick,), name="lightning-wandb-xla-tick", daemon=True)
-        python.try_to_start(self._ticker)
+        background.try_to_start(self._ticker)
 
     @property
     def live(self) -> bool:

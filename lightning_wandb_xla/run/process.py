@@ -16,7 +16,7 @@ from lightning_wandb_xla.notices import warn
 from lightning_wandb_xla.ranks import binding, cores
 from lightning_wandb_xla.run import ending, failures, signals
 from lightning_wandb_xla.run.board import Board
-from lightning_wandb_xla.upstream import python, xla
+from lightning_wandb_xla.upstream import background, python, xla
 from lightning_wandb_xla.upstream import wandb as upstream
 
 if TYPE_CHECKING:
@@ -77,6 +77,7 @@ def arm() -> None:
         _exit_armed = True
         python.at_child_exit(_at_exit)
     if not cores.is_helper_process():
+        background.reserve(len(sessions) + 1)  # one to finish each run, and one to close their files
         signals.install(_flush_on_sigterm, _finish_on_sigterm)
 
 

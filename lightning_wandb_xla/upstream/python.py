@@ -12,6 +12,8 @@ from typing import Any
 
 from lightning_wandb_xla.upstream.patching import patch
 
+_forking = threading.RLock()
+
 
 def importing_main_again() -> bool:
     """Whether a spawned child is still importing the user's script and unpickling its task."""
@@ -67,10 +69,11 @@ def before_thread_start(hook: Callable[[threading.Thread], None]) -> None:
     patch("threading", "Thread.start", start, "helper threads do not inherit their core's rank")
 
 
-def try_to_start(thread: threading.Thread) -> bool:
-    """Python 3.12.0 to 3.12.2 start no thread in an exit handler."""
-    try:
-        thread.start()
-    except RuntimeError:
-        return False
-    return True
+def fork_in_turn() -> None:
+    """From Python 3.12, filelock raises in a fork that overlaps another. The core would wait for ever for its data."""
+
+    def fork(original: Callable[[], int]) -> int:
+        with _forking:
+            return original()
+
+    patch("os", "fork", fork, "two PJRT threads may fail as they start their DataLoader workers")

@@ -19,7 +19,7 @@ from wandb.sdk.data_types.utils import history_dict_to_json
 from wandb.sdk.lib import config_util, console_capture, import_hooks, module
 from wandb.sdk.lib.service import service_token
 
-from lightning_wandb_xla.upstream import python
+from lightning_wandb_xla.upstream import background
 from lightning_wandb_xla.upstream.patching import patch
 
 Run = Any  # half of what we call on a run is private, and so untyped
@@ -256,7 +256,7 @@ def close_files(runs: list[Run]) -> None:
                 _connection().inform_finish(run.id)
 
     with _until_written(runs):
-        python.try_to_start(threading.Thread(target=close, daemon=True))  # a stuck service would block the call
+        background.start(close)  # a stuck service would block the call
 
 
 @contextlib.contextmanager
