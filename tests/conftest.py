@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import signal
 import sys
 
 # Before anything imports wandb or torch-xla: no test may reach beyond loopback.
@@ -17,6 +18,8 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
 )
+# A shell starts a background command with Ctrl-C ignored, and the jobs that we interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import pytest  # noqa: E402
 import wandb  # noqa: E402
