@@ -59,6 +59,7 @@ def test_the_users_run_is_adopted_and_left_open(here, explicit):
             with XlaSafeWandbLogger(experiment=run if explicit else None) as logger:
                 common.trainer(logger).fit(common.Regression())
         run.log({"later": 1})
+    wandb.teardown()  # in older releases, wandb's own finish returns before the file is whole
     found = read_run(here)
     assert (found.series("tag"), found.summary["later"], found.exit_code) == (common.tags(4) * 2, 1, 0)
 
