@@ -134,7 +134,8 @@ def test_wandb_still_has_the_faults_that_we_work_around(tmp_path):
             os._exit(0)
         os.wait()
     """
-    output = Job(tmp_path, textwrap.dedent(script), prefix=["-c"]).wait().output
+    # From Python 3.12, the parent's warning about fork() would land amid the child's lines.
+    output = Job(tmp_path, textwrap.dedent(script), prefix=["-Wignore::DeprecationWarning", "-c"]).wait().output
     assert [line for line in output.splitlines() if line.startswith("found")] == [
         "found ForkedError",
         "found False False None",
@@ -167,7 +168,8 @@ def test_torch_xla_still_needs_our_two_precautions(tmp_path):
         except RuntimeError as error:
             print("found", "donated" in str(error))
     """
-    output = Job(tmp_path, textwrap.dedent(script), prefix=["-c"]).wait().output
+    # From Python 3.12, the parent's warning about fork() would land amid the child's lines.
+    output = Job(tmp_path, textwrap.dedent(script), prefix=["-Wignore::DeprecationWarning", "-c"]).wait().output
     assert [line for line in output.splitlines() if line.startswith("found")] == [
         "found True False [False]",
         "found True",
