@@ -168,8 +168,7 @@ def test_torch_xla_still_needs_our_two_precautions(tmp_path):
         except RuntimeError as error:
             print("found", "donated" in str(error))
     """
-    # From Python 3.12, the parent's warning about fork() would land amid the child's lines.
-    output = Job(tmp_path, textwrap.dedent(script), prefix=["-Wignore::DeprecationWarning", "-c"]).wait().output
+    output = Job(tmp_path, textwrap.dedent(script), prefix=["-c"]).wait().output
     assert [line for line in output.splitlines() if line.startswith("found")] == [
         "found True False [False]",
         "found True",
