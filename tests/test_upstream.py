@@ -9,6 +9,7 @@ import functools
 import importlib
 import inspect
 import os
+import sys
 import textwrap
 from unittest import mock
 
@@ -18,6 +19,7 @@ import torch
 import wandb
 from harness import Job
 from lightning.fabric.utilities.data import _replace_dunder_methods
+from wandb.sdk.lib.service.service_connection import ServiceConnection
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.notices import LoggingWarning
@@ -116,6 +118,35 @@ def test_a_missing_name_warns_once_and_changes_nothing():
     with pytest.warns(LoggingWarning, match="no wandb.Gone.name, so it is slower") as caught:
         assert [patching.patch("wandb", "Gone.name", print, "it is slower") for _ in range(2)] == [False, False]
     assert len(caught) == 1
+
+
+def test_wandb_can_still_be_told_to_close_a_runs_file():
+    """We suppress that call's errors, so nothing else would show that it is gone."""
+    assert list(inspect.signature(ServiceConnection.inform_finish).parameters) == ["self", "run_id"]
+
+
+def test_filelock_still_refuses_forks_that_overlap(tmp_path):
+    script = """
+        import os, threading
+
+        def fork():
+            try:
+                os.waitpid(os.fork() or os._exit(0), 0)
+            except RuntimeError as error:
+                print(error, flush=True)
+
+        def overlap():
+            if threading.current_thread() is threading.main_thread():
+                thread = threading.Thread(target=fork)
+                thread.start()
+                thread.join(3)  # a fork that is not refused waits for ours, on another hook's lock
+
+        os.register_at_fork(before=overlap)  # registered before filelock's hook, so it runs after it
+        from filelock import FileLock
+        fork()
+    """
+    output = Job(tmp_path, textwrap.dedent(script), prefix=["-c"]).wait().output
+    assert ("os.fork is unsafe while filelock" in output) == (sys.version_info >= (3, 12))
 
 
 def test_wandb_still_has_the_faults_that_we_work_around(tmp_path):
