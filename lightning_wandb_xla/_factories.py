@@ -2,11 +2,17 @@
 
 from importlib import import_module
 
-logger_constructed = False
+_wanted = False
+
+
+def turn_on() -> None:
+    """A logger has been constructed."""
+    global _wanted
+    _wanted = True
 
 
 def _callbacks(module: str) -> list[object]:
-    return [import_module(module, __package__).XlaRankCallback._automatic()] if logger_constructed else []
+    return [import_module(module, __package__).XlaRankCallback._automatic()] if _wanted else []
 
 
 def for_lightning() -> list[object]:

@@ -2,62 +2,110 @@
 
 from typing import Any
 
+import wandb
 from accelerate.tracking import GeneralTracker
 from torch import nn
 
-from lightning_wandb_xla.metrics import watch
-from lightning_wandb_xla.metrics.recorder import Recorder
-from lightning_wandb_xla.run import birth, options, sharing
+from lightning_wandb_xla.adapter.holder import Holder
+from lightning_wandb_xla.run import options
+from lightning_wandb_xla.session import start
+from lightning_wandb_xla.session.session import Features
 from lightning_wandb_xla.upstream import accelerate as upstream
+from lightning_wandb_xla.upstream import patches
 
 __all__ = ["XlaSafeWandbTracker"]
 
 
-class XlaSafeWandbTracker(GeneralTracker):
+class XlaSafeWandbTracker(Holder, GeneralTracker):
     """Logs one exact Weights & Biases run: ``Accelerator(log_with=XlaSafeWandbTracker(project="p"))``.
 
     Args:
-        project: The project. Accelerate does not pass on the name given to ``init_trackers``.
+        project: The project. Without it, the run waits for the name that is given to ``init_trackers``.
         eager: Create the run now. If false, the writer creates it in ``init_trackers``.
         **kwargs: Passed to ``wandb.init``.
     """
 
     name = "wandb"
     requires_logging_directory = False
-    main_process_only = False  # the recorder knows which core writes
+    main_process_only = False  # the session knows which core writes
 
     def __init__(self, project: str | None = None, *, eager: bool = True, **kwargs: Any) -> None:
-        upstream.keep_the_environment()
-        self._recorder = birth.start(Recorder, options.checked({"project": project}, kwargs), eager, axis=False)
-        self._watches = self._recorder.watches
+        init = options.checked({"project": project, **kwargs})
+        self._hold(start.start(init, Features(axis=False), eager and project is not None))
+        if eager and self._session.handle(wait=False) is None and self._session.core() is None:
+            self._session.prepare()
+        _install()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        upstream.keep_the_environment()
+        super().__setstate__(state)
+        _install()
+
+    def _take_arguments(self, project: str, init_kwargs: dict[str, Any]) -> None:
+        session = self._session
+        named = {} if "project" in session.plan.init else {"project": project}
+        changed = options.checked({**named, **init_kwargs})
+        if "config" in changed:
+            changed["config"] = {**session.plan.init.get("config", {}), **changed["config"]}
+        session.change(changed, "init_trackers()")
 
     @property
     def tracker(self) -> Any:
         """The run, for the writer. Every other rank gets a stand-in."""
-        sharing.expect(self._recorder)
-        return self._recorder.experiment
+        self._session.directory.expect(self._session.core())
+        return self._session.experiment()
+
+    run = tracker
 
     def start(self) -> None:
         """Accelerate calls this, ``log`` and ``finish`` on the main process alone."""
-        if self._recorder.writer() is not None:
-            sharing.publish(self._recorder)  # the process group is younger than the run
+        if self._session.writer() is not None:
+            self._session.publish()  # the process group is younger than the run
 
     def store_init_configuration(self, values: dict[str, Any]) -> None:
-        self.tracker.config.update(values, allow_val_change=True)
+        self.tracker.config.update(options.checked({"config": values}).get("config", {}), allow_val_change=True)
 
     def log(self, values: dict[str, Any], step: int | None = None, commit: bool | None = None) -> None:
-        self._recorder.log_alone(values, step, commit)
+        self._session.log_alone(values, step, commit)
+
+    def log_images(self, values: dict[str, Any], step: int | None = None, **kwargs: Any) -> None:
+        """Each value is a list of images. As in Accelerate's own tracker, each key gets a call of ``log``."""
+        for key, images in values.items():
+            if (read := self._session.read_media(key, images)) is not None:
+                self.log({key: [wandb.Image(image) for image in read]}, step, **kwargs)
+
+    def log_table(
+        self,
+        table_name: str,
+        columns: list[Any] | None = None,
+        data: list[list[Any]] | None = None,
+        dataframe: Any = None,
+        step: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """From ``columns`` and ``data``, or from a ``dataframe``."""
+        if (read := self._session.read_media(table_name, [data])) is not None:
+            self.log({table_name: wandb.Table(columns=columns, data=read[0], dataframe=dataframe)}, step, **kwargs)
 
     def watch(
         self, model: nn.Module, log: str | None = "gradients", log_freq: int = 100, log_graph: bool = True
     ) -> None:
         """As the logger's ``watch``."""
-        watch.add(self._watches, self._recorder, model, log, log_freq, log_graph)
+        self._session.watches.add(model, log, log_freq, log_graph)
 
     def finish(self, exit_code: int | None = None) -> None:
         """End the run. In a worker of a launcher that holds the run, only flush."""
-        self._recorder.finish(exit_code)
+        self._session.finish(exit_code)
+
+
+def _install() -> None:
+    upstream.keep_the_environment()
+    patches.INIT_TRACKERS.wrap(_init_trackers)
+
+
+def _init_trackers(
+    original: Any, accelerator: Any, project_name: str, config: Any = None, init_kwargs: Any = None
+) -> Any:
+    for tracker in accelerator.log_with:
+        if isinstance(tracker, XlaSafeWandbTracker):
+            tracker._take_arguments(project_name, (init_kwargs or {}).get(tracker.name, {}))
+    return original(accelerator, project_name, config, init_kwargs or {})

@@ -1,22 +1,29 @@
 """What we tell the user. Nothing here raises, since a message must never end training."""
 
+import contextlib
 import sys
 import warnings
+from collections.abc import Iterator
 
 
 class LoggingWarning(UserWarning):
     """Something was not logged, or not in the way that the user asked for."""
 
 
+def write(text: str) -> None:
+    with contextlib.suppress(OSError, ValueError):  # the stream may be closed, or on a full disk
+        sys.stderr.write(text)
+        sys.stderr.flush()
+
+
 def say(message: str) -> None:
-    sys.stderr.write(f"lightning_wandb_xla: {message}\n")
-    sys.stderr.flush()
+    write(f"lightning_wandb_xla: {message}\n")
 
 
 def warn(message: str) -> None:
     try:
         warnings.warn(f"lightning_wandb_xla: {message}", LoggingWarning, stacklevel=3)
-    except LoggingWarning:  # warnings are errors in this process
+    except Exception:  # warnings are errors in this process, or cannot be shown
         say(message)
 
 
@@ -30,3 +37,11 @@ class Once:
         mine = object()
         if self._said.setdefault(cause, mine) is mine:
             warn(message)
+
+    @contextlib.contextmanager
+    def trying(self, what: str) -> Iterator[None]:
+        """For our own plumbing: an error in the block becomes a warning, and so cannot end training or hide another."""
+        try:
+            yield
+        except Exception as error:
+            self(what, f"Could not {what}: {error!r}")

@@ -25,7 +25,7 @@ import pytest  # noqa: E402
 import wandb  # noqa: E402
 from harness import Job  # noqa: E402
 
-from lightning_wandb_xla.run import process  # noqa: E402
+from lightning_wandb_xla.session import process  # noqa: E402
 from lightning_wandb_xla.testing import LocalServer  # noqa: E402
 
 
@@ -65,7 +65,7 @@ def here(tmp_path, monkeypatch):
     yield tmp_path
     for session in list(process.sessions):
         session.finish()
-        process.remove(session)
+        session.let_go()
     wandb.teardown()
 
 

@@ -66,7 +66,7 @@ def test_rows_equal_the_stock_loggers(here):
 def test_a_value_is_the_one_at_logging_time(here):
     with XlaSafeWandbLogger() as logger:
         gate = threading.Event()
-        logger._recorder.outbox.put(gate.wait)
+        logger._session.parts.sender.put(gate.wait)
         row = {"tensor": torch.tensor(1.0), "array": np.ones(2), "list": [1]}
         logger.log_metrics(row, 5)
         row["tensor"] += 1
@@ -78,7 +78,7 @@ def test_a_value_is_the_one_at_logging_time(here):
 
 def test_the_summary_and_the_step_wait_for_earlier_rows(here):
     with XlaSafeWandbLogger() as logger:
-        run, box, waiting = logger.experiment, logger._recorder.outbox, threading.Event()
+        run, box, waiting = logger.experiment, logger._session.parts.sender, threading.Event()
         wait = box._progress.wait
         box._progress.wait = lambda timeout: waiting.set() or wait(timeout)
         box.put(waiting.wait)  # no row is sent until someone waits for it

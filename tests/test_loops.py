@@ -79,7 +79,7 @@ def test_fifty_loggers_leave_nothing_behind(here, caplog):
     def one():
         with XlaSafeWandbLogger(settings={"silent": True}) as logger:
             logger.log_metrics({"a": 1})
-        return weakref.ref(logger._recorder)
+        return weakref.ref(logger._session)
 
     def held():
         gc.collect()

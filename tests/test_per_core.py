@@ -46,7 +46,7 @@ def test_the_main_rows_are_unchanged(here):
             logger.log_metrics({"a": 1}, 1)
             logger.finalize("success")
             logger.experiment.log({"half": 1}, commit=False)
-            logger._recorder.tick()  # the per-core row arrives in the middle of the user's
+            logger._session.parts.tick()  # the per-core row arrives in the middle of the user's
             logger.experiment.log({"other half": 1})
             logger.log_metrics({"a": 2}, 2)
         rows = without_times(read_run(str(per_core)).history)

@@ -115,8 +115,11 @@ def test_two_cores_build_loaders_at_once(shared):
 
 
 def test_a_missing_name_warns_once_and_changes_nothing():
-    with pytest.warns(LoggingWarning, match="no wandb.Gone.name, so it is slower") as caught:
-        assert [patching.patch("wandb", "Gone.name", print, "it is slower") for _ in range(2)] == [False, False]
+    gone = patching.Patch(("wandb",), "Gone.name", patching.Scope.RUN, "It is slower.")
+    with pytest.warns(LoggingWarning, match="no wandb.Gone.name, so we cannot mend this: It is slower") as caught:
+        for _ in range(2):
+            gone.wrap(print)
+    assert not hasattr(wandb, "Gone")
     assert len(caught) == 1
 
 
@@ -178,7 +181,7 @@ def test_every_way_of_finishing_a_run_reaches_us(here):
     for finish in (lambda run: run.finish(), lambda run: run.__exit__(None, None, None), lambda run: wandb.teardown()):
         logger = XlaSafeWandbLogger()
         finish(logger.experiment)
-        assert logger._recorder.finished
+        assert logger._session.state.is_over
 
 
 @pytest.mark.xla

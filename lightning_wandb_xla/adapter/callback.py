@@ -3,10 +3,10 @@
 from typing import Any, TypeVar
 
 from lightning_wandb_xla.adapter import hooks
-from lightning_wandb_xla.metrics import watch
 from lightning_wandb_xla.notices import say
 from lightning_wandb_xla.ranks import binding, cores, ownership
-from lightning_wandb_xla.run import resume, stages
+from lightning_wandb_xla.run import resume
+from lightning_wandb_xla.session import stages
 from lightning_wandb_xla.upstream import lightning, xla
 
 C = TypeVar("C", bound="RankMixin")
@@ -23,14 +23,15 @@ class RankMixin:
     def _automatic(cls: type[C]) -> C:
         hooks.install()  # this may be the other Lightning package, imported since the logger was constructed
         callback = cls.__new__(cls)
-        callback._is_automatic = True
+        callback.__setstate__({"_is_automatic": True})
         return callback
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_is_automatic": self._is_automatic, **vars(self)}  # never empty, so that `__setstate__` is called
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        for name, value in state.items():
+            setattr(self, name, value)
         if not self._is_automatic:
             binding.bind()
             xla.before_core_starts(binding.bind)
@@ -41,31 +42,27 @@ class RankMixin:
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         for logger in hooks.ours(trainer.loggers):
-            if logger._watch_model is not None and all(one.model is not pl_module for one in logger._watches):
-                settings = logger._watch_model, logger._watch_log_freq, True
-                watch.add(logger._watches, logger._recorder, pl_module, *settings).everywhere = True
-            for one in logger._watches:
-                one.follow(trainer)
+            logger._follow_trainer(trainer)  # for a model that a `setup` hook has begun to watch
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         theirs = resume.run_in(checkpoint)
-        for recorder in hooks.recorders(trainer.loggers):
-            link = recorder.writer()
-            if theirs and link and link.live and theirs["id"] != link.handle.id:
+        for session in hooks.sessions(trainer.loggers):
+            connection = session.writer()
+            if theirs and connection and connection.is_live and theirs["id"] != connection.handle.id:
                 origin = {name: theirs.get(name) for name in ("id", "project", "entity")}
                 origin["global_step"] = checkpoint.get("global_step")
-                if link.run.config.get(resume.ORIGIN) != origin:
-                    link.run.config.update({resume.ORIGIN: origin}, allow_val_change=True)
+                if connection.run.config.get(resume.ORIGIN) != origin:
+                    connection.run.config.update({resume.ORIGIN: origin}, allow_val_change=True)
                     say(
                         f"this checkpoint is from run {theirs['id']}; to continue that run instead of starting"
-                        f" {link.handle.id}, give the logger resume_from_checkpoint={str(trainer.ckpt_path)!r}."
+                        f" {connection.handle.id}, give the logger resume_from_checkpoint={str(trainer.ckpt_path)!r}."
                     )
 
     def on_after_setup(self, fabric: Any, module: Any) -> None:
         """Fabric's one early hook. With one device, ``launch`` may never have been called."""
-        recorders = hooks.recorders(fabric.loggers)
-        if recorders or not self._is_automatic:
+        sessions = hooks.sessions(fabric.loggers)
+        if sessions or not self._is_automatic:
             ownership.claim(lightning.unwrapped(module))
-        for recorder in recorders:
-            if recorder.seat is None and fabric.world_size == 1:
-                stages.take_seat(recorder, cores.strategy_core(fabric.strategy))
+        for session in sessions:
+            if session.strategy_core is None and fabric.world_size == 1:
+                stages.join(session, cores.strategy_core(fabric.strategy), tell_all_hosts=False)

@@ -2,114 +2,133 @@
 straight through every function here.
 """
 
+import abc
 import functools
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from lightning_wandb_xla.metrics.recorder import Recorder
-from lightning_wandb_xla.metrics.watch import Watch
+from lightning_wandb_xla.adapter.holder import Holder
 from lightning_wandb_xla.ranks import binding, cores
-from lightning_wandb_xla.run import resume, sharing, stages
-from lightning_wandb_xla.upstream import lightning
+from lightning_wandb_xla.run import resume
+from lightning_wandb_xla.session import process, stages
+from lightning_wandb_xla.session.session import Session
+from lightning_wandb_xla.upstream import lightning, patches
 
 
-class Logger:
+class Logger(Holder, abc.ABC):
     """What we need of our logger."""
 
-    _recorder: Recorder
-    _watches: list[Watch]
+    @abc.abstractmethod
+    def _has_session(self, creates: bool = False) -> bool: ...
+
+    @abc.abstractmethod
+    def _follow_arguments(self) -> None: ...
+
+    @abc.abstractmethod
+    def _follow_trainer(self, trainer: Any) -> None: ...
+
+    @abc.abstractmethod
+    def _takes_tensors(self) -> bool: ...
 
 
 class _Unsynced(threading.local):
     #: While the Trainer logs a row: the calling core's own part in each synced metric.
     values: dict[str, Any] = {}
 
+    def set(self, values: dict[str, Any]) -> None:
+        self.values = values
+
 
 unsynced = _Unsynced()
 
 
 def install() -> None:
-    lightning.around_trainer_stage(_trainer_stage)
-    lightning.around_fabric_launch(_fabric_launch)
-    lightning.when_ranks_are_known(lambda trainer: _join(trainer.loggers, trainer.strategy, tell_all_hosts=True))
-    lightning.around_log_metrics(_log_metrics)
-    lightning.after_checkpoint_is_built(_record_run)
+    """For as long as a logger lives."""
+    if any(process.everyone):
+        patches.TRAINER_STAGE.wrap(_trainer_stage)
+        patches.FABRIC_LAUNCH.wrap(_fabric_launch)
+        patches.RANKS_KNOWN.wrap(_prepare_data)
+        patches.LOG_METRICS.wrap(_log_metrics)
+        patches.CHECKPOINT.wrap(_dump_checkpoint)
 
 
-def ours(candidates: Iterable[Any]) -> list[Any]:
-    return [candidate for candidate in candidates if isinstance(candidate, Logger)]
+def ours(candidates: Iterable[Any]) -> list[Logger]:
+    return [one for one in candidates if issubclass(type(one), Logger) and one._has_session()]
 
 
-def recorders(candidates: Iterable[Any]) -> list[Recorder]:
-    return list(dict.fromkeys(logger._recorder for logger in ours(candidates)))
+def sessions(candidates: Iterable[Any]) -> list[Session]:
+    return list(dict.fromkeys(logger._session for logger in ours(candidates)))
+
+
+def _launching(candidates: list[Any], strategy: Any, trains: bool) -> Any:
+    for logger in ours(candidates):
+        logger._follow_arguments()
+    return stages.in_launcher(sessions(candidates), lightning.launcher_kind(strategy), trains)
 
 
 def _trainer_stage(original: Any, trainer: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not (sessions := recorders(trainer.loggers)):
+    if not ours(trainer.loggers):
         return original(trainer, function, *args, **kwargs)
-    with stages.in_launcher(sessions, lightning.launcher_kind(trainer.strategy), trains=trainer.state.fn == "fit"):
+    with _launching(trainer.loggers, trainer.strategy, trains=trainer.state.fn == "fit"):
         return original(trainer, functools.partial(_trainer_core, trainer, function), *args, **kwargs)
 
 
 def _trainer_core(trainer: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with stages.in_core(recorders(trainer.loggers)):
+    with stages.in_core(sessions(trainer.loggers)):
         return function(*args, **kwargs)
 
 
+def _prepare_data(original: Any, connector: Any) -> None:
+    """It runs on each core, once its rank is known and before every ``setup``."""
+    trainer = connector.trainer
+    _join(trainer.loggers, trainer.strategy, tell_all_hosts=True)
+    for logger in ours(trainer.loggers) if trainer.state.fn == "fit" else ():
+        logger._follow_trainer(trainer)
+    original(connector)
+
+
 def _fabric_launch(original: Any, fabric: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not (sessions := recorders([*fabric.loggers, *args, *kwargs.values()])):
+    if not ours(candidates := [*fabric.loggers, *args, *kwargs.values()]):
         return original(fabric, function, *args, **kwargs)
-    with stages.in_launcher(sessions, lightning.launcher_kind(fabric.strategy), trains=True):
+    with _launching(candidates, fabric.strategy, trains=True):
         return original(fabric, functools.partial(_fabric_core, fabric, function), *args, **kwargs)
 
 
 def _fabric_core(fabric: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     candidates = [*fabric.loggers, *args, *kwargs.values()]
-    with stages.in_core(recorders(candidates)):
+    with stages.in_core(sessions(candidates)):
         _join(candidates, fabric.strategy, tell_all_hosts=False)
         return function(*args, **kwargs)
 
 
 def _join(candidates: Iterable[Any], strategy: Any, tell_all_hosts: bool) -> None:
-    for recorder in recorders(candidates):
+    for session in sessions(candidates):
         binding.bind()
-        core = cores.strategy_core(strategy)
-        stages.take_seat(recorder, core)
-        if recorder.per_core:
+        if session.plan.features.per_core:
             lightning.keep_unsynced_values()
-        if core.world != 1:  # even if the run has been finished, which the other ranks may not know
-            writers_host = sharing.exchange(recorder, core, tell_all_hosts or recorder.per_core)
-            if (
-                recorder.per_core
-                and not recorder.finished
-                and core.local == 0
-                and writers_host not in (None, core.host)
-            ):
-                recorder.open_companion(core.host)
+        stages.join(session, cores.strategy_core(strategy), tell_all_hosts)
 
 
 def _log_metrics(original: Any, connector: Any, metrics: dict[str, Any], step: int | None = None) -> None:
     loggers = connector.trainer.loggers
     if not metrics or not (mine := ours(loggers)):
         return original(connector, metrics, step)
-    if any(logger._recorder.per_core for logger in mine):
-        unsynced.values = {name: value for name, value in lightning.unsynced_values(connector) if name in metrics}
-        unsynced.values.pop("step", None)
+    if any(logger._session.plan.features.per_core for logger in mine):
+        own = lightning.unsynced_values(connector)
+        unsynced.set({name: value for name, value in own if name in metrics and name != "step"})
     try:
         # Any other logger, and a subclass with a `log_metrics` of its own, expects numbers, and expects them now.
-        if len(mine) == len(loggers) and all(map(_takes_tensors, mine)):
+        if len(mine) == len(loggers) and all(logger._takes_tensors() for logger in mine):
             return lightning.log_tensors(connector, metrics, step)
         return original(connector, metrics, step)
     finally:
-        unsynced.values = {}
+        unsynced.set({})
 
 
-def _takes_tensors(logger: Any) -> bool:
-    return logger.log_metrics.__module__ == f"{__package__}.logger" and logger._recorder.defers()
-
-
-def _record_run(trainer: Any, checkpoint: dict[str, Any]) -> None:
-    for recorder in recorders(trainer.loggers)[:1]:
-        if (handle := recorder.identity(wait=False)) is not None and handle.service is not None:
+def _dump_checkpoint(original: Any, connector: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    checkpoint = original(connector, *args, **kwargs)
+    for session in sessions(connector.trainer.loggers)[:1]:
+        if (handle := session.handle(wait=False)) is not None and handle.service is not None:
             checkpoint[resume.KEY] = resume.entry(handle)
+    return checkpoint

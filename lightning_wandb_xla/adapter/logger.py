@@ -8,12 +8,17 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from torch import nn
 
-from lightning_wandb_xla import _factories
-from lightning_wandb_xla.adapter import checkpoints, hooks
-from lightning_wandb_xla.metrics import watch
-from lightning_wandb_xla.metrics.recorder import Recorder
-from lightning_wandb_xla.run import birth, models, options, resume
+from lightning_wandb_xla import _factories, nested
+from lightning_wandb_xla.adapter import checkpoints, hooks, mocks
+from lightning_wandb_xla.adapter.holder import Holder
+from lightning_wandb_xla.job import credentials
+from lightning_wandb_xla.metrics import watch_list
+from lightning_wandb_xla.notices import warn
+from lightning_wandb_xla.run import options, resume
 from lightning_wandb_xla.run.rows import STEP, Row
+from lightning_wandb_xla.session import start, stored
+from lightning_wandb_xla.session.session import Features
+from lightning_wandb_xla.session.state import Phase
 from lightning_wandb_xla.upstream import lightning
 
 if TYPE_CHECKING:
@@ -28,7 +33,7 @@ class LoggerMixin(hooks.Logger, _Stock):
     def __init__(
         self,
         name: str | int | None = None,
-        save_dir: str | Path = ".",
+        save_dir: str | Path | None = ".",
         version: str | int | None = None,
         offline: bool = False,
         dir: str | Path | None = None,
@@ -59,7 +64,8 @@ class LoggerMixin(hooks.Logger, _Stock):
 
         Args:
             name: The run's display name.
-            save_dir: Where checkpoints and wandb's files go. If it is remote, wandb's files stay local.
+            save_dir: Where checkpoints and wandb's files go. If it is remote, wandb's files stay local. With None,
+                the Trainer's ``default_root_dir`` and ``WANDB_DIR`` decide.
             version: The run's id; the same as ``id``.
             offline: Keep the run on disk, to upload later with ``wandb sync``.
             dir: The same as ``save_dir``.
@@ -85,124 +91,241 @@ class LoggerMixin(hooks.Logger, _Stock):
             resume_from_checkpoint: A checkpoint file or folder, whose run is continued if it exists yet.
             **kwargs: Passed to ``wandb.init``.
         """
-        watch.check(watch_model, watch_log_freq)
-        if log_model not in ("all", True, False):
-            raise ValueError(f"Unknown log_model={log_model!r}. Use 'all', True or False.")
+        watch_list.check(watch_model, watch_log_freq)
+        if log_model not in ("all", True, False, None):
+            warn(
+                f"Unknown log_model={log_model!r}, so no checkpoint is uploaded. Use True for the best ones, or 'all'."
+            )
         if offline and mode not in (None, "offline", "disabled"):
             raise ValueError(f"offline=True contradicts mode={mode!r}. Remove one of them.")
-        folder = os.path.expanduser(dir if dir is not None and save_dir in (".", None) else save_dir or ".")
-        run = {"name": name, "dir": folder, "id": id if version is None else version, "project": project}
-        labels = {"entity": entity, "group": group, "job_type": job_type, "tags": tags, "notes": notes}
-        modes = {"mode": mode or ("offline" if offline else None), "anonymous": "allow" if anonymous else None}
-        init = options.checked({**run, **labels, **modes}, kwargs)
+        folder = dir if dir is not None and save_dir in (".", None) else save_dir
+        named = {"entity": entity, "group": group, "job_type": job_type, "tags": tags, "notes": notes, "mode": mode}
+        given: dict[str, Any] = {"id": id if version in (None, "") else version, "project": project, **named}
+        given = {**{name: value for name, value in given.items() if value is not None}, **kwargs}
         if resume_from_checkpoint is not None:
-            init = resume.continued(init, resume_from_checkpoint)
+            given |= resume.named_by(resume_from_checkpoint, options.checked(given))
         super().__init__(
-            name=init.get("name"),
-            save_dir=folder,
+            name=name,  # type: ignore[arg-type]
+            save_dir=folder and os.path.expanduser(folder),  # type: ignore[arg-type]
             offline=offline,
-            id=init.get("id"),
-            project=init.get("project"),
+            anonymous=anonymous,
             log_model=log_model,
+            experiment=experiment,
             prefix=prefix,
             checkpoint_name=checkpoint_name,
             add_file_policy=add_file_policy,
+            **given,
         )
+        self._project = str(self._project)  # Lightning makes a path of it
         self._watch_model, self._watch_log_freq = watch_model, watch_log_freq
-        self._uses_tensorboard = bool(init.get("sync_tensorboard"))
-        init["project"] = self._project
-        _factories.logger_constructed = True
-        hooks.install()
-        self._recorder = birth.start(Recorder, init, eager, experiment, per_core=per_core, defer=defer_metrics)
-        self._watches = self._recorder.watches
+        self._start(Features(per_core, defer_metrics), eager, experiment)
 
+    # The session
+
+    def _start(self, features: Features, eager: bool, run: Any) -> None:
+        if mocks.is_mocked(run):
+            return self._become_stock(run)
+        init = options.checked(self._wandb_init)
+        self._followed = options.snapshot(self._wandb_init)
+        self._hold(start.start({"mode": "offline", **init} if self._offline else init, features, eager, run))
+        vars(self)["_experiment"] = None
+        _factories.turn_on()
+        hooks.install()
+
+    def _become_stock(self, run: Any) -> None:
+        self._hold(None)
+        vars(self)["_experiment"] = run
+
+    def _stock(self) -> Any:
+        return super(Holder, self)
+
+    def _has_session(self, creates: bool = False) -> bool:
+        session = self._session
+        if session is not None and creates and session.state.phase is Phase.NOT_CREATED:
+            self._follow_arguments()
+            session.writer()
+        if session is not None and session.mock is not None:
+            self._become_stock(session.mock)
+        return self._session is not None
+
+    def _follow_arguments(self) -> None:
+        """Scripts and frameworks change ``_wandb_init``, which the stock logger reads only as it creates the run."""
+        if changed := options.changed_since(self._followed, self._wandb_init):
+            self._followed = options.snapshot(self._wandb_init)
+            self._session.change(changed, "a change to the logger's _wandb_init")
+
+    def _follow_trainer(self, trainer: Any) -> None:
+        watches, model = self._session.watches, trainer.lightning_module
+        if self._watch_model is not None and all(one.model is not model for one in watches.of_this_core()):
+            watches.add(model, self._watch_model, self._watch_log_freq, log_graph=True, everywhere=True)
+        for watcher in watches.of_this_core():
+            watcher.follow(trainer)
+
+    def _overrides(self, name: str) -> bool:
+        """Whether a subclass, or the script, has its own in the place of ours."""
+        return name in vars(self) or getattr(type(self), name) is not getattr(LoggerMixin, name)
+
+    def _takes_tensors(self) -> bool:
+        return (
+            not self._overrides("log_metrics") and not self._overrides("experiment") and self._session.recorder.defers()
+        )
+
+    @mocks.or_stock(creates=False)
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_checkpoint_callbacks": {}}
+        large = [name for name in stored.LARGE if name in self._wandb_init and self._session.handle(wait=False)]
+        if self._session.state.phase is Phase.NOT_CREATED:
+            self._follow_arguments()
+        init = credentials.without({name: value for name, value in self._wandb_init.items() if name not in large})
+        own = {"_wandb_init": init, "_followed": large, "_checkpoint_callbacks": {}}
+        return {**super().__getstate__(), **own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        hooks.install()
+        super().__setstate__(state)
+        if self._session is not None:
+            left_out = state.get("_followed", ())
+            details = self._session.details() if left_out else None
+            self._wandb_init.update({name: getattr(details, name) for name in left_out if details})
+            self._followed = options.snapshot(self._wandb_init)
+            hooks.install()
 
     def __enter__(self: L) -> L:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None and not self._recorder.finished:
-            self._recorder.leave(error)
+        if error is not None and self._has_session() and not self._session.state.is_over:
+            self._session.leave(error)
         self.finish()
 
     def finish(self, exit_code: int | None = None) -> None:
         """End the run. By default its exit code says whether the last stage failed. In a worker, only flush."""
-        self._recorder.finish(exit_code)
+        if self._has_session():
+            self._follow_arguments()
+            self._session.finish(exit_code)
+        elif self._experiment is not None:
+            self._experiment.finish(exit_code)
+
+    # The run
 
     @property
+    @mocks.or_stock(creates=True)
     def experiment(self) -> Any:
         """The run, for the writer. Every other rank gets a stand-in that knows the run, and records nothing."""
-        return self._recorder.experiment
+        return self._session.experiment()
 
     @property
+    def _experiment(self) -> Any:
+        """As in the stock logger: None until the run is first used, and on every rank but the writer's."""
+        if not self._has_session():
+            return vars(self)["_experiment"]
+        session = self._session
+        if not session.is_used:
+            return None
+        has_ended = session.state.is_over or session.state.phase is Phase.SET_ASIDE
+        return session.stand_in if has_ended and session.state.handle else session.run()
+
+    @_experiment.setter
+    def _experiment(self, run: Any) -> None:
+        """Scripts assign another run, or None after ``wandb.finish()`` to have a new one created."""
+        session = self._session
+        if session is None:
+            vars(self)["_experiment"] = run
+        elif run is session.stand_in or session.holds(run) and run is not None:
+            session.use()
+        elif run is not None or session.state.is_over:
+            self._start(session.plan.features, eager=False, run=run)
+            if run is not None and self._session is not None:
+                self._session.use()
+
+    @property
+    @mocks.or_stock(creates=False)
     def version(self) -> str | None:
         """The run's id, once it has one."""
-        handle = self._recorder.identity()
-        return self._id if handle is None else handle.id
+        handle = self._session.handle()
+        return self._session.plan.init.get("id") if handle is None else handle.id
 
+    @mocks.or_stock(creates=False)
     def watch(
         self, model: nn.Module, log: str | None = "gradients", log_freq: int = 100, log_graph: bool = True
     ) -> None:
         """Log histograms of ``gradients``, ``parameters`` or ``all``, every ``log_freq`` optimizer steps."""
-        watch.add(self._watches, self._recorder, model, log, log_freq, log_graph)
+        if self._overrides("experiment"):
+            self.experiment  # noqa: B018 (the stock logger would reach the run through it)
+        self._session.watches.add(model, log, log_freq, log_graph)
 
+    # Logging
+
+    @mocks.or_stock(creates=False)
     def log_hyperparams(self, params: dict[str, Any] | Namespace) -> None:
-        lightning.undecorated(super().log_hyperparams)(self, params)
+        params = nested.resolved(vars(params) if isinstance(params, Namespace) else params)
+        lightning.undecorated(super().log_hyperparams)(self, options.plain_config(params or {}))
 
+    @mocks.or_stock(creates=True)
     def log_metrics(self, metrics: Mapping[str, Any], step: Any = None) -> None:
-        data = self._row(metrics, step)
-        own = {**data, **self._row(hooks.unsynced.values, None)} if self._recorder.per_core else None
-        self._recorder.record(Row(data), own)
+        data, session = self._row(metrics, step), self._session
+        # A subclass may hand out a run of its own, or wrap ours.
+        if self._overrides("experiment") and (run := self.experiment) is not session.experiment() and session.run():
+            return run.log(data)
+        own = {**data, **self._row(hooks.unsynced.values, None)} if session.plan.features.per_core else None
+        self._session.record(Row(data), own)
 
     def _row(self, metrics: Mapping[str, Any], step: Any) -> dict[str, Any]:
         prefix = self._prefix and self._prefix + self.LOGGER_JOIN_CHAR
         data = {f"{prefix}{key}": value for key, value in metrics.items()} if prefix else dict(metrics)
-        if step is not None and not self._uses_tensorboard:
+        if step is not None and not self._wandb_init.get("sync_tensorboard"):
             data[STEP] = step
         return data
 
-    def _on_writer(self, method: str, *args: Any, **kwargs: Any) -> None:
-        recorder = self._recorder
-        if recorder.writer() is not None or recorder.core() is None:
-            lightning.undecorated(getattr(super(), method))(self, *args, **kwargs)
+    def _log_media(self, method: str, key: str, *args: Any, **kwargs: Any) -> None:
+        if (read := self._session.read_media(key, (args, kwargs))) is not None:
+            lightning.undecorated(getattr(super(), method))(self, key, *read[0], **read[1])
 
+    @mocks.or_stock(creates=True)
     def log_table(self, *args: Any, **kwargs: Any) -> None:
-        self._on_writer("log_table", *args, **kwargs)
+        self._log_media("log_table", *args, **kwargs)
 
+    @mocks.or_stock(creates=True)
     def log_text(self, *args: Any, **kwargs: Any) -> None:
-        self._on_writer("log_text", *args, **kwargs)
+        self._log_media("log_text", *args, **kwargs)
 
+    @mocks.or_stock(creates=True)
     def log_image(self, *args: Any, **kwargs: Any) -> None:
-        self._on_writer("log_image", *args, **kwargs)
+        self._log_media("log_image", *args, **kwargs)
 
+    @mocks.or_stock(creates=True)
     def log_audio(self, *args: Any, **kwargs: Any) -> None:
-        self._on_writer("log_audio", *args, **kwargs)
+        self._log_media("log_audio", *args, **kwargs)
 
+    @mocks.or_stock(creates=True)
     def log_video(self, *args: Any, **kwargs: Any) -> None:
-        self._on_writer("log_video", *args, **kwargs)
+        self._log_media("log_video", *args, **kwargs)
 
+    # Checkpoints
+
+    @mocks.or_stock(creates=False)
     def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
-        if self._log_model and self._recorder.writer() is not None:
-            self._checkpoint_callbacks[checkpoint_callback.state_key] = checkpoint_callback
-            self._post_checkpoints()
-            if self._log_model == "all" or getattr(checkpoint_callback, "save_top_k", None) == -1:
-                models.upload(self._recorder, final=False)
+        if self._log_model not in ("all", True) or self._session.writer() is None:
+            return
+        if self._log_model == "all" or getattr(checkpoint_callback, "save_top_k", None) == -1:
+            return self._scan_and_log_checkpoints(checkpoint_callback)
+        self._checkpoint_callbacks[id(checkpoint_callback)] = checkpoint_callback
+        if not self._overrides("_scan_and_log_checkpoints"):  # so that they are uploaded even if this process dies
+            self._post_checkpoints(checkpoint_callback)
 
-    def _post_checkpoints(self) -> None:
-        name = self._checkpoint_name or f"model-{self.version}"
-        for key, callback in self._checkpoint_callbacks.items():
-            models.post(self._recorder, str(key), checkpoints.describe(callback, name, self.add_file_policy))
+    def _post_checkpoints(self, callback: Any) -> list[dict[str, Any]]:
+        found = checkpoints.describe(callback, self._checkpoint_name or f"model-{self.version}", self.add_file_policy)
+        self._session.parts.uploads.post(f"{callback.state_key} {getattr(callback, 'dirpath', '')}", found)
+        return found
 
+    @mocks.or_stock(creates=False)
+    def _scan_and_log_checkpoints(self, checkpoint_callback: Any) -> None:
+        if (connection := self._session.writer()) is not None:
+            self._session.parts.uploads.upload(connection, self._post_checkpoints(checkpoint_callback))
+
+    @mocks.or_stock(creates=False)
     def finalize(self, status: str) -> None:
         """A stage has ended, but not the run."""
-        if self._recorder.writer(create=False) is not None:
-            self._post_checkpoints()
-            self._checkpoint_callbacks.clear()
-            models.upload(self._recorder, final=False)
-            self._recorder.flush()
+        if self._session.writer(create=False) is not None:
+            for callback in self._checkpoint_callbacks.values() if status == "success" else ():
+                self._scan_and_log_checkpoints(callback)
+            self._session.parts.upload_checkpoints(final=False)
+            self._session.parts.flush()

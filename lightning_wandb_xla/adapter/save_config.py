@@ -1,10 +1,14 @@
 """``WandbSaveConfigCallback``, less its base class."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from lightning_wandb_xla.adapter import hooks
+from lightning_wandb_xla.job import credentials
 
 
 class SaveConfigMixin:
@@ -14,21 +18,31 @@ class SaveConfigMixin:
     already_saved: bool
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        recorders = hooks.recorders(trainer.loggers)
-        if not recorders:  # there is no run to put it in, so keep it as Lightning would
+        sessions = hooks.sessions(trainer.loggers)
+        if not sessions:  # there is no run to put it in, so keep it as Lightning would
             return super().setup(trainer, pl_module, stage)  # type: ignore[misc]
         if self.already_saved:
             return None
         self.already_saved = True
-        for recorder in recorders:
-            if (link := recorder.writer()) is not None and link.live:
-                values = json.loads(self.parser.dump(self.config, format="json", skip_none=False))
-                link.run.config.update(values, allow_val_change=True)
-                file = Path(link.handle.dir, self.config_filename)
-                if file.name == "config.yaml":  # wandb writes a file of that name itself
-                    file = file.with_name("lightning_config.yaml")
-                file.write_text(self.parser.dump(self.config, skip_none=False), encoding="utf-8")
-                link.run.save(str(file), base_path=link.handle.dir, policy="now")
+        for session in sessions:
+            if session.writer() is not None:
+                values = _public(json.loads(self.parser.dump(self.config, format="json", skip_none=False)))
+                session.parts.call("put the config in the run", functools.partial(self._store, values))
         if trainer.is_global_zero:
             self.save_config(trainer, pl_module, stage)  # type: ignore[attr-defined]
         return None
+
+    def _store(self, values: dict[str, Any], run: Any) -> None:
+        run.config.update(values, allow_val_change=True)
+        file = Path(run.dir, self.config_filename)
+        if file.name == "config.yaml":  # wandb writes a file of that name itself
+            file = file.with_name("lightning_config.yaml")
+        file.write_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), encoding="utf-8")
+        run.save(str(file), base_path=run.dir, policy="now")
+
+
+def _public(value: Any) -> Any:
+    """A credential's entry is left out, so that the saved file can be launched with the key in the environment."""
+    if isinstance(value, dict):
+        return {name: _public(item) for name, item in value.items() if not credentials.is_secret(name, item)}
+    return [_public(item) for item in value] if isinstance(value, list) else credentials.hide_in(value)

@@ -1,53 +1,74 @@
 """Reads XLA tensors once their step is done, in one transfer and off the training thread.
 
-Guaranteed: every core keeps the same pending tensors alive across a sync, so all run the same graph; a pending tensor
-is never read; a value is the one at logging time; rows stay in order. Not guaranteed: the same graph if only some cores
-log a pending tensor. We cannot know that without a collective.
+Guaranteed: every core keeps the same pending tensors alive across a sync, so all run the same graph; no core reads a
+pending tensor unless all do; a value is the one at logging time; rows stay in order; an error on the device reaches the
+core's own thread. Not guaranteed: the same graph if only some cores log a pending tensor. ``alone`` warns of that.
 """
 
 import collections
+import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
+from lightning_wandb_xla.ranks import cores
 from lightning_wandb_xla.upstream import torch, xla
 
-#: A loop that logs this many pending rows without a sync gets one, on every core.
-MAX_HELD = 1000
+#: This many pending rows are computed even if no key comes twice.
+MAX_HELD = 100
+
+#: For each core of this process, the readings that still hold a tensor on the device.
+_readings: dict[int, list[weakref.ref["Reading"]]] = collections.defaultdict(list)
+os.register_at_fork(after_in_child=_readings.clear)
 
 
-class _Unread(threading.local):
-    def __init__(self) -> None:
-        self.readings: weakref.WeakSet[Reading] = weakref.WeakSet()
-
-
-_unread = _Unread()
+def this_core() -> int:
+    return core.ordinal if (core := cores.thread_core()) else 0
 
 
 class Reading:
-    """Some XLA tensors as they are now, to be read later from any thread."""
+    """Some XLA tensors as they are now, to be read later from any thread. Other cores than the reader only hold it."""
 
     def __init__(self, tensors: Sequence[Tensor], will_read: bool) -> None:
         aliases = [tensor.detach() for tensor in tensors]  # we must not keep their autograd graphs alive
         self._values = [torch.current_value(alias) for alias in aliases]
-        self._pending = self._values
+        # An alias keeps a view's base alive, and so changes the graph. That is why every core has these.
+        self._sources = {i: (alias, torch.change_mark(alias)) for i, alias in enumerate(aliases)}
+        self._pending = list(range(len(aliases)))
+        self._will_read, self._is_handed_over = will_read, False
         self._lock = threading.RLock()
-        if will_read:
-            self._sources = {i: (alias, torch.change_mark(alias)) for i, alias in enumerate(aliases)}
-            _unread.readings.add(self)
-            xla.before_sync(_rescue_all)
+        _readings[this_core()].append(weakref.ref(self))
+        xla.around_sync(_before_sync)
 
-    @property
-    def ready(self) -> bool:
-        self._pending = [value for value in self._pending if not xla.is_computed(value)]
-        return not self._pending
+    def pending(self) -> list[int]:
+        """Which of the tensors have not been computed yet."""
+        self._pending = [
+            i for i in self._pending if xla.holds(self._values[i]) and not xla.is_computed(self._values[i])
+        ]
+        return self._pending
+
+    def is_ready(self) -> bool:
+        return not self.pending()
+
+    def hand_over(self) -> None:
+        """In the core's thread, before another may read. That one would otherwise get this thread's device error."""
+        self._is_handed_over = True
+        if (tensor := self.unread()) is not None:
+            xla.raise_device_error(tensor)
+
+    def unread(self) -> Tensor | None:
+        return next(filter(xla.holds, self._values), None) if self._is_handed_over else None
 
     def read(self) -> list[Tensor]:
-        self._fetch(range(len(self._values)))
-        return self._values
+        with self._lock:
+            on_device = [i for i, value in enumerate(self._values) if xla.holds(value)]
+            if not all(xla.is_filled(self._values[i]) for i in on_device):
+                raise RuntimeError("their step failed on the device")
+            _fetch([(self, on_device)])
+            return self._values
 
     def rescue(self) -> None:
         """Before a sync, which reuses the old buffer of a tensor that was changed in place: read those now.
@@ -55,25 +76,43 @@ class Reading:
         Then let go of them, or their new values would stay alive on this core alone.
         """
         changed = [i for i, (alias, mark) in self._sources.items() if torch.change_mark(alias) != mark]
-        if changed:
+        for i in changed:
+            del self._sources[i]
+        if changed and self._will_read:
             with self._lock:
-                self._fetch([i for i in changed if xla.holds(self._values[i]) and xla.is_computed(self._values[i])])
-            for i in changed:
-                del self._sources[i]
+                pending = self.pending()
+                if computed := [i for i in changed if i not in pending and xla.holds(self._values[i])]:
+                    xla.raise_device_error(self._values[computed[0]])
+                    _fetch([(self, [i for i in computed if xla.is_filled(self._values[i])])])
 
-    def _fetch(self, indices: Sequence[int]) -> None:
-        with self._lock:
-            if indices := [i for i in indices if xla.holds(self._values[i])]:
-                for i, value in zip(indices, xla.read([self._values[i] for i in indices]), strict=True):
-                    self._values[i] = value
+    def on_device(self, indices: list[int]) -> list[Tensor]:
+        return [self._values[i] for i in indices]
 
-
-def _rescue_all() -> None:
-    for reading in list(_unread.readings):
-        reading.rescue()
+    def store(self, indices: list[int], values: Iterable[Tensor]) -> None:
+        for i, value in zip(indices, values, strict=False):
+            self._values[i] = value
 
 
-class Glance:
+def _fetch(parts: list[tuple[Reading, list[int]]]) -> None:
+    """One transfer for all."""
+    if tensors := [tensor for reading, indices in parts for tensor in reading.on_device(indices)]:
+        values = iter(xla.read(tensors))
+        for reading, indices in parts:
+            reading.store(indices, values)
+
+
+def _before_sync() -> Tensor | None:
+    references, unread = _readings[this_core()], None
+    for reference in list(references):
+        if (reading := reference()) is None:
+            references.remove(reference)
+        else:
+            reading.rescue()
+            unread = reading.unread() if unread is None else unread
+    return unread
+
+
+class Peek:
     """An XLA tensor to look at after the next sync. Without ``hold``, it does not change what that sync computes."""
 
     def __init__(self, tensor: Tensor, hold: bool) -> None:
@@ -91,42 +130,67 @@ class Glance:
 class Entry(NamedTuple):
     """Something that must wait for its tensors, and for all that was logged before it."""
 
-    ready: Callable[[], bool]
     send: Callable[[], None] | None  # None on a core that only holds it
-    shared: bool = True  # every core has such an entry, so all of them may sync for it
+    reading: Reading | None = None
+    #: The keys of its pending values.
+    keys: frozenset[str] = frozenset()
+    #: For work that is done after the next sync: whether it has been.
+    is_done: Callable[[], bool] | None = None
+    #: Whether every core has such an entry, so that all of them may sync for it.
+    is_shared: bool = True
+
+    def is_ready(self) -> bool:
+        return (self.reading is None or self.reading.is_ready()) and (self.is_done is None or self.is_done())
 
 
-class Lane:
+class Backlog:
     """One core's entries that are waiting for a sync."""
 
     def __init__(self) -> None:
-        self.held: collections.deque[Entry] = collections.deque()
+        self._held: collections.deque[Entry] = collections.deque()
         self._lock = threading.RLock()
         self._closure_added = False
-        self._pending = 0  # the shared entries that could not be sent at once
+        # Not the rows that merely wait their turn: the writer may be the only core that logs those.
+        self._pending: list[Entry] = []
 
-    def add(self, entry: Entry) -> None:
+    def __bool__(self) -> bool:
+        return bool(self._held)
+
+    def add(self, entry: Entry, is_only_core: bool = False) -> None:
+        """A key that comes a second time shows a loop that does not sync, whose graph would grow with each turn."""
         with self._lock:
-            self.held.append(entry)
+            is_pending = entry.is_shared and not entry.is_ready()
+            if is_pending:
+                self._pending = [earlier for earlier in self._pending if not earlier.is_ready()]
+                if len(self._pending) >= MAX_HELD or any(entry.keys & earlier.keys for earlier in self._pending):
+                    self._compute(is_only_core)
+                self._pending.append(entry)
+            self._held.append(entry)
             self.release()
-            # Not the rows that merely wait their turn: the writer may be the only core that logs those.
-            self._pending += entry.shared and bool(self.held) and not entry.ready()
-        if self._pending >= MAX_HELD:
-            self.sync()
+
+    def _compute(self, is_only_core: bool) -> None:
+        if is_only_core:
+            return xla.sync()
+        # A read runs no more than the stock logger's would, should the others turn out not to log these rows.
+        _fetch([(entry.reading, entry.reading.pending()) for entry in self._pending if entry.reading])
 
     def sync(self) -> None:
-        if self.held and self._pending:
+        """For when every core is known to call it."""
+        if any(not entry.is_ready() for entry in self._pending):
             xla.sync()
+        self.release()
 
     def drop_pending(self) -> int:
         """Send what can be read without a sync. Returns how many rows that would have been sent could not."""
         with self._lock:
-            entries, self.held = self.held, collections.deque()
+            entries, self._held, self._pending = self._held, collections.deque(), []
         dropped = 0
-        for entry in entries:
-            if entry.send is not None and entry.ready():
-                entry.send()
-            elif entry.send is not None:
+        for entry in (entry for entry in entries if entry.send is not None):
+            try:
+                if not entry.is_ready():
+                    raise RuntimeError
+                _send(entry)
+            except RuntimeError:  # also the device's error, but the core is already leaving with one
                 dropped += 1
         return dropped
 
@@ -136,11 +200,18 @@ class Lane:
 
     def release(self) -> None:
         with self._lock:
-            while self.held and self.held[0].ready():
-                if send := self.held.popleft().send:
-                    send()
-            if not self.held:
-                self._pending = 0
+            while self._held and self._held[0].is_ready():
+                _send(self._held[0])  # if the device's error comes out of this, the entry is counted later
+                self._held.popleft()
+            if not self._held:
+                self._pending = []
             elif not self._closure_added:
                 self._closure_added = True
                 xla.after_next_sync(self._after_sync)
+
+
+def _send(entry: Entry) -> None:
+    if entry.send is not None:
+        if entry.reading is not None:
+            entry.reading.hand_over()
+        entry.send()

@@ -1,258 +1,156 @@
-"""A session that takes tensors. This is what the framework adapters hold."""
+"""Turns logged values into rows, and hands them to a sink in order. One serves all the cores of a process."""
 
 import collections
-import contextlib
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
 
-from lightning_wandb_xla.metrics import per_core, steps, values, watch
-from lightning_wandb_xla.metrics.deferred import Entry, Glance, Lane, Reading
-from lightning_wandb_xla.ranks import cores
+from lightning_wandb_xla import nested
+from lightning_wandb_xla.metrics import deferred, per_core, values
+from lightning_wandb_xla.metrics.alone import PendingKeys
+from lightning_wandb_xla.metrics.deferred import Backlog, Entry, Peek, Reading
+from lightning_wandb_xla.metrics.values import Sink
+from lightning_wandb_xla.notices import Once
 from lightning_wandb_xla.ranks.cores import Core
-from lightning_wandb_xla.run import failures
-from lightning_wandb_xla.run.board import Board
-from lightning_wandb_xla.run.link import Link
 from lightning_wandb_xla.run.rows import PLAIN, STEP, Row
-from lightning_wandb_xla.run.session import Session
-from lightning_wandb_xla.upstream import lightning, xla
-
-_ALONE = Core(0, 1, 0, 0)
+from lightning_wandb_xla.run.sender import Job, Sender
+from lightning_wandb_xla.upstream import xla
 
 
-class Recorder(Session):
-    TRAVELS = (*Session.TRAVELS, "defer")
-    defer = True
+class Recorder:
+    """Every core makes each call. ``sink`` is None on all but the writer."""
 
-    def __init__(self, key: str, init: dict[str, Any]) -> None:
-        super().__init__(key, init)
-        #: The logger shares this list, and carries it to the workers.
-        self.watches: list[watch.Watch] = []
-
-    def _reset(self) -> None:
-        super()._reset()
-        self._lanes: dict[int, Lane] = collections.defaultdict(Lane)
-        self._senders: dict[int, per_core.Sender] = {}
+    def __init__(self, sender: Sender, pending_keys: PendingKeys, once: Once, defer: Callable[[], bool]) -> None:
+        self._sender, self._pending_keys, self._once, self._defer = sender, pending_keys, once, defer
+        self._backlogs: dict[int, Backlog] = collections.defaultdict(Backlog)
         self._last_step: object = None
-        #: The board whose per-core rows this process writes to this run.
-        self._collects: Board | None = None
-        self._companion: Recorder | None = None
-        steps.listen(self)
 
     def defers(self) -> bool:
-        """Under SPMD a read can be a collective, so every host has to make it."""
-        if not self.defer or (runtime := xla.runtime()) is None or runtime.is_spmd():
+        if not self._defer() or (runtime := xla.runtime()) is None or runtime.is_spmd():
             return False
         if not xla.can_defer():
-            self.once("defer", "This torch-xla lacks what defer_metrics needs, so each metric is read on its own.")
+            self._once("defer", "This torch-xla lacks what defer_metrics needs, so each metric is read on its own.")
             return False
         return True
 
-    def lane(self) -> Lane:
-        return self._lanes[(cores.thread_core() or _ALONE).ordinal]
+    def is_waiting_for_a_sync(self) -> bool:
+        return bool(self._backlogs.get(deferred.this_core()))
 
-    def log(self, data: Mapping[str, Any], step: int | None = None, commit: bool | None = None) -> None:
-        if not isinstance(data, Mapping):
-            raise TypeError("wandb.log must be passed a dictionary")
-        self.record(Row(dict(data), step, commit))
-
-    def log_alone(self, data: Mapping[str, Any], step: int | None, commit: bool | None) -> None:
-        """For a caller that may be the only core to log: it keeps no pending tensor alive that the user does not."""
-        if (link := self.writer()) is not None and (self.core() or _ALONE).world != 1 and self.defers():
-            tensors = {key: value for key, value in data.items() if isinstance(value, Tensor) and xla.holds(value)}
-            glances = {key: Glance(value, hold=False) for key, value in tensors.items() if not xla.is_computed(value)}
-            if glances:
-                self.after_sync(functools.partial(self._read_glances, glances, step, link), shared=False)
-                data = {key: value for key, value in data.items() if key not in glances}
-        if link is not None or self.core() is None:
-            self.log(data, step, commit)
-
-    def _read_glances(self, glances: dict[str, Glance], step: int | None, link: Link) -> Callable[[], None]:
-        row, tensors = Row({}, step, commit=False), list[Tensor]()
-        for key, glance in glances.items():
-            if (tensor := glance.computed()) is not None:
-                row.data[key] = tensor
-            else:
-                self.once(
-                    key, f"{key!r} is left out: it was gone before its step ran. Log `.item()` of it, on every core."
-                )
-        found, reading = values.split(row.data, tensors, True, link), Reading(tensors, will_read=True)
-
-        def send() -> None:
-            found.filled(reading.read(), link)
-            link.history.add(row)
-
-        return send
-
-    def after_sync(self, work: Callable[[], Callable[[], None] | None], shared: bool) -> None:
-        """Call ``work`` after the next sync. The job that it returns goes ahead of all that is logged until then."""
-        lane, jobs = self.lane(), []
-
-        def run() -> None:
-            jobs.append(work())
-            lane.release()
-
-        def send() -> None:
-            if jobs[0] is not None:
-                self.outbox.put(jobs[0])
-
-        xla.after_next_sync(run)
-        lane.add(Entry(lambda: bool(jobs), send if self.link and self.writer() else None, shared))
-
-    def record(self, row: Row, own: dict[str, Any] | None = None) -> None:
-        """Log a row, whose ``data`` we may change. ``own`` holds the calling core's values, for ``per_core``."""
-        link = self.writer()
-        if link is None and self._declines(row):
-            return
+    def record(
+        self, row: Row, core: Core, sink: Sink | None, own: tuple[per_core.Source, dict[str, Any]] | None = None
+    ) -> None:
+        """We may change the row's ``data``. ``own`` holds the calling core's values, for ``per_core``."""
         row.data.setdefault("_timestamp", time.time())
-        if own is None and not self._lanes and PLAIN.issuperset(map(type, row.data.values())):
-            if link is not None:
-                self.outbox.put(functools.partial(link.history.add, row))
+        if sink is not None:
+            self._keep_pace(row.data.get(STEP, row.step))
+        if own is None and not self._backlogs and PLAIN.issuperset(map(type, row.data.values())):
+            if sink is not None:
+                self._sender.put(functools.partial(sink.add, row))
             return
-        self._record_tensors(row, own, link)
-
-    def _declines(self, row: Row) -> bool:
-        core = self.core()
-        if self.finished:
-            if core is None or core.ordinal == 0:
-                self.once("finished", "This logger's run has been finished, so what is logged now is not recorded.")
-            return core is None  # a core goes on holding what the others hold: they may not know
-        if core is None:
-            self.remember("log", {"_timestamp": time.time(), **row.data}, row.step, row.commit)
-            return True
-        return cores.is_helper_process()
-
-    def _record_tensors(self, row: Row, own: dict[str, Any] | None, link: Link | None) -> None:
-        core, defer, step = self.core() or _ALONE, self.defers(), row.data.get(STEP)
-        tensors: list[Tensor] = []
-        main = values.split(row.data, tensors, defer, link)
-        sender = mine = None
-        if own is not None and not self.finished:
-            sender = self._senders.setdefault(core.ordinal, per_core.Sender(core.ordinal))
-            mine = values.split({**own, **sender.vitals(), "_timestamp": row.data["_timestamp"]}, tensors, defer, None)
-            if core.ordinal == 0 and link is not None:
-                self._collects = self.board
-        wanted = link is not None or sender is not None
-        reading = Reading(tensors, will_read=wanted) if tensors else None
+        defer, tensors = self.defers(), list[Tensor]()
+        main = values.split(row.data, tensors, defer, sink)
+        if own is not None:
+            mine = values.split(
+                {**own[1], **own[0].vitals(), "_timestamp": row.data["_timestamp"]}, tensors, defer, None
+            )
+        is_wanted = sink is not None or own is not None
+        reading = Reading(tensors, will_read=is_wanted) if tensors else None
 
         def send() -> None:
             read = reading.read() if reading else []
-            if link is not None:
-                main.filled(read, link)
-                link.history.add(row)
-            if sender is not None and mine is not None:
-                sender.send(self.board, mine.filled(read, None))
+            if sink is not None:
+                main.filled(read, sink)
+                sink.add(row)
+            if own is not None:
+                own[0].send(mine.filled(read, None))
 
         if not defer:
-            if wanted:
-                self.outbox.put(send)
+            if is_wanted:
+                self._sender.put(send)
             return
-        lane = self.lane()
-        # With one core a sync is always safe, and an evaluation loop may never make one.
-        if core.world == 1 and (isinstance(step, Tensor) or step is not None and step != self._last_step):
-            lane.sync()
+        pending = set(reading.pending() if reading else ())
+        keys = frozenset(key for key, slots in main.late.items() if not pending.isdisjoint(slots))
+        if keys and core.world != 1:
+            self._pending_keys.note(core.ordinal, keys)
+        entry = Entry(functools.partial(self._sender.put, send) if is_wanted else None, reading, keys)
+        self._backlogs[deferred.this_core()].add(entry, is_only_core=core.world == 1)
+
+    def _keep_pace(self, step: object) -> None:
+        if isinstance(step, Tensor) or step != self._last_step:
             self._last_step = None if isinstance(step, Tensor) else step
-        lane.add(Entry(lambda: reading is None or reading.ready, self.queued(send) if wanted else None))
+            self._sender.keep_pace()
 
-    def enqueue(self, job: Callable[[], None]) -> None:
-        if self._lanes:
-            self.lane().add(Entry(lambda: True, self.queued(job)))
-        else:
-            self.outbox.put(job)
+    def read_now(self, key: str, value: Any, core: Core, is_writer: bool) -> Any:
+        """For media, which wandb builds at once and with tensor operations. A pending tensor is read on every core."""
+        is_pending = not all(map(xla.is_computed, values.on_xla(value)))
+        if is_pending and core.world != 1:
+            self._pending_keys.note(core.ordinal, [key])
+        return values.read_now(value) if is_writer or is_pending or xla.is_spmd() else value
 
-    def needs_a_common_sync(self) -> bool:
-        return bool(self._lanes) and bool(self.lane().held) and (self.core() or _ALONE).world != 1
+    def record_alone(self, row: Row, core: Core, sink: Sink) -> None:
+        """For a writer that may be the only core to log: it keeps no pending tensor alive that the user does not."""
 
-    def watch(
-        self,
-        models: Any,
-        criterion: Any = None,
-        log: str | None = "gradients",
-        log_freq: int = 1000,
-        idx: int | None = None,
-        log_graph: bool = False,
-    ) -> None:
-        for model in models if isinstance(models, list | tuple) else [models]:
-            watch.add(self.watches, self, model, log, log_freq, log_graph)
+        def peek(leaf: Any) -> Any:
+            return Peek(leaf, hold=False) if isinstance(leaf, Tensor) and xla.holds(leaf) else leaf
 
-    def unwatch(self, models: Any = None) -> None:
-        chosen = [lightning.unwrapped(model) for model in (models if isinstance(models, list | tuple) else [models])]
-        for one in watch.of_this_core(self):
-            if models is None or one.model in chosen:
-                one.stop()
+        if core.world != 1 and self.defers():
+            pending = [key for key, value in row.data.items() if not all(map(xla.is_computed, values.on_xla(value)))]
+            if peeks := {key: nested.map_leaves(row.data.pop(key), peek) for key in pending}:
+                self.after_sync(functools.partial(self._read_peeks, peeks, row.step, sink), sends=True, is_shared=False)
+        self.record(row, core, sink)
 
-    def queued(self, job: Callable[[], None]) -> Callable[[], None]:
-        return lambda: self.outbox.put(job)
+    def _read_peeks(self, peeks: dict[str, Any], step: int | None, sink: Sink) -> Job:
+        row, tensors = Row({}, step, commit=False), list[Tensor]()
+        for key, value in peeks.items():
+            if all(leaf.computed() is not None for leaf in nested.leaves(value) if isinstance(leaf, Peek)):
+                row.data[key] = nested.map_leaves(
+                    value, lambda leaf: leaf.computed() if isinstance(leaf, Peek) else leaf
+                )
+            else:
+                self._once(
+                    key, f"{key!r} is left out: it was gone before its step ran. Log `.item()` of it, on every core."
+                )
+        found, reading = values.split(row.data, tensors, True, sink), Reading(tensors, will_read=True)
+        reading.hand_over()
 
-    def before_step(self, optimizer: Optimizer) -> None:
-        pass
+        def send() -> None:
+            found.filled(reading.read(), sink)
+            sink.add(row)
 
-    def after_step(self, optimizer: Optimizer) -> None:
-        if self._outbox is None:
-            return
-        core = self.core() or _ALONE
-        if sender := self._senders.get(core.ordinal):
-            sender.stepped()
-        if core.ordinal == 0:
-            self._outbox.keep_pace()
+        return send
 
-    def settle(self, error: BaseException | None) -> None:
-        core = self.core() or _ALONE
-        if lane := self._lanes.get((cores.thread_core() or _ALONE).ordinal):
-            # After an exception the other cores would not join a sync. Otherwise they hold the same, and will.
-            if error is None or core.world == 1:
-                with contextlib.suppress(RuntimeError):
-                    lane.sync()
-            for _ in range(lane.drop_pending()):
-                self.lose("their step had not run when the core stopped")
-        collector = self._companion if core.local == 0 and self._companion else self if core.ordinal == 0 else None
-        if collector is not None and collector._collects is not None:
-            self.flush()
-            if error is None:
-                per_core.wait_for_others(self.board, core.ordinal)
-            collector._collect()
-            collector.flush()
+    def after_sync(self, work: Callable[[], Job | None], sends: bool, is_shared: bool) -> None:
+        """Call ``work`` after the next sync. The job that it returns goes ahead of all that is logged until then."""
+        backlog, jobs = self._backlogs[deferred.this_core()], list[Job | None]()
 
-    # Per-core rows
+        def run() -> None:
+            try:
+                jobs.append(work())
+            finally:
+                jobs.append(None)  # if the device's error came out of it, later rows must not wait for ever
+            backlog.release()
 
-    def tick(self) -> None:
-        super().tick()
-        self._collect()
+        def send() -> None:
+            if jobs[0] is not None:
+                self._sender.put(jobs[0])
 
-    def _collect(self) -> None:
-        if self._collects is not None and (link := self.link) is not None:
-            per_core.collect(self._collects, lambda row: self.outbox.put(functools.partial(link.history.add, row)))
+        xla.after_next_sync(run)
+        backlog.add(Entry(send if sends else None, is_done=lambda: bool(jobs), is_shared=is_shared))
 
-    def _companion_session(self, init: dict[str, Any]) -> "Recorder":
-        if self._companion is None:
-            self._companion = Recorder(f"{self.board.key}-companion", init)
-            self._companion._collects, self._companion.service = self.board, self.service
-            if self.owned:
-                self._companion.own()
-            self._companion.board.create()
-        return self._companion
+    def after_rows(self, job: Job, rows: int = 0) -> None:
+        """Run ``job`` on the sender's thread, after the rows that the caller has logged."""
+        put = functools.partial(self._sender.put, job, rows)
+        self._backlogs[deferred.this_core()].add(Entry(put)) if self._backlogs else put()
 
-    def open_companion(self, host: int) -> None:
-        """On the first core of a host that is not the writer's."""
-        if (main := self.identity(wait=False)) is None:
-            return
-        shared: dict[str, Any] = {
-            name: self.init[name] for name in ("dir", "mode", "settings", "tags") if name in self.init
-        }
-        names = {"id": f"{main.id}-host{host}", "name": f"{main.name or main.id}-host{host}"}
-        where = {"project": main.project, "entity": main.entity, "group": main.group or main.id}
-        companion = self._companion_session({**shared, **names, **where, "job_type": "per_core"})
-        companion.open()
+    def compute_the_rest(self) -> None:
+        """As a core leaves. Every core has to call it."""
+        if backlog := self._backlogs.get(deferred.this_core()):
+            backlog.sync()
 
-    def wrap_up(self) -> None:
-        if self.per_core and self.link is not None:
-            self._collects = self.board  # what a failed writer left behind
-        elif self.per_core and self.owned:
-            self._companion_session({}).end(int(bool(failures.found(self.board))))
-        self._collect()
-        self.watches.clear()
-        super().wrap_up()
+    def drop_the_rest(self) -> int:
+        """Returns how many of the calling core's rows were still pending."""
+        backlog = self._backlogs.get(deferred.this_core())
+        return backlog.drop_pending() if backlog else 0

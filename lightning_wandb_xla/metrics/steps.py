@@ -1,64 +1,102 @@
-"""Hears every optimizer step in the process. Unlike a hook on the model, it leaves nothing on the user's objects."""
+"""Hears optimizer steps through torch's global hooks, which leave nothing on the user's objects.
 
-import functools
+The hooks are there only while someone listens. They change no argument of ``step``, but for wrapping its closure.
+"""
+
+import os
 import threading
-import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, Protocol
 
+import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from lightning_wandb_xla.upstream.torch import step_frames
+
 
 class Listener(Protocol):
+    def wants(self, optimizer: Optimizer) -> bool:
+        """Whether this optimizer's steps are any of its business."""
+
     def before_step(self, optimizer: Optimizer) -> Callable[[], None] | None:
         """May return something to call once the gradients are final."""
 
     def after_step(self, optimizer: Optimizer) -> None: ...
 
 
-# Replaced and never changed, since other threads are reading it.
-_listeners: tuple[weakref.ref[Listener], ...] = ()
-_lock = threading.Lock()
+class _InStep(threading.local):
+    def __init__(self) -> None:
+        #: For each listener, the call of ``step`` that it has been told of. One that wraps it or is inside it, such as
+        #: ``super().step()``, is the same step.
+        self.calls: dict[Listener, FrameType] = {}
+
+
+_listeners: tuple[Listener, ...] = ()  # replaced and never changed, since other threads are reading it
+_hooks: list[Any] = []
+_in_step = _InStep()
+_lock = threading.RLock()
 
 
 def listen(listener: Listener) -> None:
-    """For as long as the listener lives."""
     global _listeners
     with _lock:
-        _install()
-        _listeners = (*(ref for ref in _listeners if ref() not in (None, listener)), weakref.ref(listener))
+        if listener not in _listeners:
+            _listeners = (*_listeners, listener)
+        if not _hooks:  # torch.compile would trace them into a compiled step
+            _hooks.append(register_optimizer_step_pre_hook(torch.compiler.disable(_before)))
+            _hooks.append(register_optimizer_step_post_hook(torch.compiler.disable(_after)))
 
 
-def listeners() -> list[Listener]:
-    return [listener for ref in _listeners if (listener := ref())]
+def forget(listener: Listener) -> None:
+    global _listeners
+    with _lock:
+        _listeners = tuple(other for other in _listeners if other is not listener)
+        while _hooks and not _listeners:
+            _hooks.pop().remove()
 
 
-@functools.cache
-def _install() -> None:
-    register_optimizer_step_pre_hook(_before)
-    register_optimizer_step_post_hook(_after)
-
-
-def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    hooks = [hook for listener in listeners() if (hook := listener.before_step(optimizer))]
+def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    frames = step_frames()
+    _in_step.calls = calls = {listener: frame for listener, frame in _in_step.calls.items() if frame in frames}
+    new = [listener for listener in _listeners if listener not in calls and listener.wants(optimizer)]
+    calls.update(dict.fromkeys(new, frames[0]))
+    hooks = [hook for listener in new if (hook := listener.before_step(optimizer))]
     if not hooks:
         return None
-    closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+    # Lightning's Trainer runs the backward pass inside `step`, as its closure. `args` begins with the optimizer.
+    position = next((i for i, argument in enumerate(args) if i and _is_closure(argument)), None)
+    closure = kwargs.get("closure") if position is None else args[position]
 
-    def then_hooks() -> Any:
-        result = closure() if closure else None
+    def then_hooks(*args: Any, **kwargs: Any) -> Any:
+        result = closure(*args, **kwargs) if closure else None
         while hooks:  # L-BFGS calls its closure many times
             hooks.pop()()
         return result
 
     if closure is None:
-        then_hooks()
-        return None
-    # Lightning's Trainer runs the backward pass inside `step`, as its closure.
-    return args[:1], {**kwargs, "closure": then_hooks}  # type: ignore[return-value]
+        return then_hooks()
+    if position is None:
+        return args, {**kwargs, "closure": then_hooks}
+    return (*args[:position], then_hooks, *args[position + 1 :]), kwargs
+
+
+def _is_closure(argument: object) -> bool:
+    return callable(argument) and not isinstance(argument, torch.nn.Module | type)
 
 
 def _after(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    for listener in listeners():
-        listener.after_step(optimizer)
+    if calls := _in_step.calls:
+        frame = step_frames()[0]
+        for listener in [listener for listener, call in calls.items() if call is frame]:
+            del calls[listener]
+            listener.after_step(optimizer)
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

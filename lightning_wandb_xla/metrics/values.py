@@ -1,14 +1,27 @@
 """Turns what the user logged into something that is safe to send later."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lightning_wandb_xla.run.link import Link
-from lightning_wandb_xla.run.rows import PLAIN, STEP
+from lightning_wandb_xla import nested
+from lightning_wandb_xla.run.buffer import by_value
+from lightning_wandb_xla.run.rows import PLAIN, STEP, Row
 from lightning_wandb_xla.upstream import xla
+
+
+class Sink(Protocol):
+    """Where the writer's rows go."""
+
+    def freeze(self, key: str, value: Any) -> dict[str, Any]:
+        """The value as plain data, under one key or several. Empty if it cannot be logged."""
+
+    def refuse(self, key: object, error: object) -> None:
+        """Tell the user why a key is left out."""
+
+    def add(self, row: Row) -> None:
+        """Called on the sender's thread."""
 
 
 class Slot:
@@ -22,61 +35,84 @@ class Slot:
 
 class Values(NamedTuple):
     data: dict[str, Any]
-    #: The keys whose values are, or contain, a ``Slot``.
-    late: list[str]
+    #: The keys whose values are, or contain, a ``Slot``, each with the indices of its slots.
+    late: dict[str, range]
 
-    def filled(self, tensors: list[Tensor], link: Link | None) -> dict[str, Any]:
-        def fill(slot: Slot) -> Any:
-            return _number(tensors[slot.index])
+    def filled(self, tensors: list[Tensor], sink: Sink | None) -> dict[str, Any]:
+        def fill(leaf: Any) -> Any:
+            return _number(tensors[leaf.index]) if isinstance(leaf, Slot) else leaf
 
         for key in self.late:
-            _put(self.data, key, _map(self.data[key], Slot, fill), link)
+            _put(self.data, key, _map(self.data[key], fill), sink)
         if type(self.data.get(STEP)) is float and STEP in self.late:  # `step` was logged as a metric
             self.data[STEP] = int(self.data[STEP])
         return self.data
 
 
-def split(data: dict[str, Any], tensors: list[Tensor], defer: bool, link: Link | None) -> Values:
-    """Freeze ``data`` in place, and move its XLA tensors to ``tensors``. Without ``link``, keep only numbers."""
+def on_xla(value: Any) -> list[Tensor]:
+    return [leaf for leaf in nested.leaves(value) if isinstance(leaf, Tensor) and xla.holds(leaf)]
 
-    def take(tensor: Tensor) -> Any:
-        if not xla.holds(tensor):
-            return _number(tensor) if link is not None or tensor.numel() == 1 else None
+
+def split(data: dict[str, Any], tensors: list[Tensor], defer: bool, sink: Sink | None) -> Values:
+    """Freeze ``data`` in place, and move its XLA tensors to ``tensors``. Without ``sink``, keep only numbers.
+
+    Whatever is done to an XLA tensor here is done on every core.
+    """
+
+    def take(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if leaf.is_meta:
+            raise ValueError("it is a tensor on the meta device, which has a shape but no values")
+        if not xla.holds(leaf):
+            return _number(leaf) if sink is not None or leaf.numel() == 1 else None
         if not defer:
-            return _number(tensor)
-        tensors.append(tensor)
+            return _number(leaf)
+        tensors.append(leaf)
         return Slot(len(tensors) - 1)
 
-    late = []
+    late = {}
     for key in [key for key, value in data.items() if type(value) not in PLAIN]:
         before = len(tensors)
-        value = _map(data[key], Tensor, take)
+        try:
+            value = _map(data[key], take)
+        except (ValueError, RecursionError) as error:
+            del data[key], tensors[before:]
+            if sink is not None:
+                sink.refuse(key, error)
+            continue
         if len(tensors) > before:
-            data[key] = value
-            late.append(key)
+            data[key], late[key] = value if isinstance(value, Slot) else by_value(value), range(before, len(tensors))
         else:
-            _put(data, key, value, link)
+            _put(data, key, value, sink)
     return Values(data, late)
 
 
-def _map(value: Any, kind: type, function: Callable[[Any], Any]) -> Any:
-    if isinstance(value, kind):
-        return function(value)
-    return apply_to_collection(value, kind, function) if type(value) in (dict, list, tuple) else value
+def read_now(value: Any) -> Any:
+    """The value with its XLA tensors on the host, in one transfer."""
+    tensors = on_xla(value)
+    read = (
+        dict(zip(map(id, tensors), xla.read([tensor.detach() for tensor in tensors]), strict=True)) if tensors else {}
+    )
+    return nested.map_leaves(value, lambda leaf: read.get(id(leaf), leaf)) if read else value
+
+
+def _map(value: Any, function: Callable[[Any], Any]) -> Any:
+    return function(value) if isinstance(value, Tensor | Slot) else nested.map_leaves(value, function)
 
 
 def _number(tensor: Tensor) -> Any:
     return tensor.item() if tensor.numel() == 1 else tensor.detach().cpu()
 
 
-def _put(data: dict[str, Any], key: str, value: Any, link: Link | None) -> None:
+def _put(data: dict[str, Any], key: str, value: Any, sink: Sink | None) -> None:
     if type(value) in PLAIN:
         data[key] = value
         return
     if getattr(value, "shape", None) == () and hasattr(value, "item") and type(number := value.item()) in PLAIN:
         data[key] = number  # a numpy scalar
         return
-    frozen = {} if link is None else link.freeze(key, value)
+    frozen = {} if sink is None else sink.freeze(key, value)
     if key not in frozen:
         del data[key]
     data.update(frozen)

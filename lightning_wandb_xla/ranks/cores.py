@@ -26,10 +26,13 @@ class Core(NamedTuple):
     host: int
 
 
+#: For a caller that is no core, wherever it counts as the only one.
+ALONE = Core(0, 1, 0, 0)
 #: Called in a PJRT thread as it leaves, with its exception if it has one.
 on_leave: list[Callable[[BaseException | None], None]] = []
 #: The ordinals of the PJRT threads that this process has seen.
 seen: set[int] = set()
+_forked_from_a_core = False
 
 
 def thread_core() -> Core | None:
@@ -66,6 +69,8 @@ def _leave(task: Future[Any]) -> None:
 
 def process_core() -> Core | None:
     """What SPMD, ``torch.distributed`` or ``torch.multiprocessing.spawn`` says of this process."""
+    if _forked_from_a_core:
+        return None
     if core := spmd_core():
         return core
     index = torch.spawn_index()
@@ -74,6 +79,12 @@ def process_core() -> Core | None:
         host = int(os.environ.get("NODE_RANK", os.environ.get("GROUP_RANK", 0)))
         return Core(dist.get_rank(), dist.get_world_size(), local, host)
     return None if index is None else Core(int(os.environ.get("RANK", index)), None, index, 0)
+
+
+def forked() -> None:
+    """A child inherits its parent's process group and spawn index, but is not that core."""
+    global _forked_from_a_core
+    _forked_from_a_core = torch.in_process_group() or torch.spawn_index() is not None
 
 
 def spmd_core() -> Core | None:

@@ -2,8 +2,8 @@
 
 import functools
 import os
-import threading
 
+from lightning_wandb_xla import deadline
 from lightning_wandb_xla.ranks import cores
 from lightning_wandb_xla.upstream import xla
 
@@ -23,18 +23,8 @@ def may_be_pod() -> bool:
     """True on a TPU host that has peers, or that cannot find out in time. Ordinal 0 may be on any host."""
     if not xla.has_tpu_chips():
         return False
-    answer: list[int] = []
-
-    def ask() -> None:
-        try:
-            answer.append(xla.count_hosts())
-        except Exception:  # any failure means the same: unknown
-            return
-
-    thread = threading.Thread(target=ask, name="count-tpu-hosts", daemon=True)
-    thread.start()
-    thread.join(DEADLINE)
-    return answer != [1]
+    answer = deadline.start(xla.count_hosts)
+    return not deadline.wait(answer, DEADLINE) or answer.exception() is not None or answer.result() != 1
 
 
 def may_have_peers() -> bool:

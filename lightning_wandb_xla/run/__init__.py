@@ -1,1 +1,1 @@
-"""A run's life: its handle, creating and attaching, the stand-in for other ranks, and its end."""
+"""One open wandb run: create, attach, send, upload and finish. And the stand-in for ranks that do not write."""

@@ -4,65 +4,63 @@ It waits for as long as uploads get through, so a large checkpoint is not cut sh
 has everything: if it gives up, the run's folder does, and the message says how to send it.
 """
 
-import contextlib
-import threading
+import os
 import time
+from concurrent.futures import Future
 from pathlib import Path
 
+from lightning_wandb_xla import deadline
 from lightning_wandb_xla.notices import warn
-from lightning_wandb_xla.run.link import Link
-from lightning_wandb_xla.upstream import background
-from lightning_wandb_xla.upstream import wandb as upstream
+from lightning_wandb_xla.run.connection import Connection
+from lightning_wandb_xla.upstream import wandb_run, wandb_service
 
 #: How long to wait while nothing gets through.
 PATIENCE = 60.0
 _POLL = 1.0
 
 #: Runs that the service is still trying to upload. With any, wandb's own exit handler would block.
-abandoned: list[upstream.Run] = []
+_abandoned: list[wandb_run.Run] = []
+os.register_at_fork(after_in_child=_abandoned.clear)
 
 
-def finish(link: Link, exit_code: int | None, limit: float | None = None) -> None:
+def finish(connection: Connection, exit_code: int, limit: float | None = None) -> None:
     """``limit`` bounds the whole wait, progress or not."""
-    if link.run is None:
+    run, handle = connection.run, connection.handle
+    if not connection.is_live:
+        if run is not None:
+            wandb_run.forget(run)
+        if connection.is_dead and wandb_service.address() == handle.service:
+            wandb_service.discard()  # so that the next run starts a new one
         return
-    if link.dead:
-        upstream.forget(link.run, str(link.handle.service))
-        return
-    errors: list[Exception] = []
-
-    def work() -> None:
-        try:
-            upstream.finish(link.run, exit_code)
-        except Exception as error:
-            errors.append(error)
-
-    done = background.start(work)
+    task = deadline.start(lambda: wandb_run.finish(run, exit_code))
     try:
-        _wait(done, link, min(PATIENCE, 5) if abandoned else PATIENCE, limit or float("inf"))
+        patience = min(PATIENCE, 5) if _abandoned or connection.is_frozen else PATIENCE
+        _wait(task, run, patience, limit or float("inf"))
     finally:
-        if stuck := not done.is_set():
-            abandoned.append(link.run)
-        if stuck or errors:
-            cause = f"wandb could not finish it ({errors[0]!r})" if errors else "the W&B server did not take it in time"
-            folder = Path(link.handle.dir).parent
-            warn(f"Run {link.handle.id} is not fully uploaded: {cause}. To send the rest, run: wandb sync {folder}")
+        if not task.done() or task.exception():
+            _abandoned.append(run)
+            cause = "the W&B server or wandb's service did not take it in time"
+            cause = f"wandb could not finish it ({task.exception()!r})" if task.done() else cause
+            folder = Path(handle.dir).parent
+            warn(f"Run {handle.id} is not fully uploaded: {cause}. To send the rest, run: wandb sync {folder}")
+        wandb_run.forget(run)
+    if connection.is_frozen:  # the next wandb.init would wait for it for ever
+        drop_abandoned()
 
 
 def drop_abandoned() -> None:
     """End the service if it is stuck on a run, once that run's file is whole."""
-    if abandoned:
-        upstream.close_files(abandoned)
-        upstream.discard_service()
-        abandoned.clear()
+    if _abandoned:
+        wandb_run.close_files(_abandoned)
+        wandb_service.discard()
+        _abandoned.clear()
 
 
-def _wait(done: threading.Event, link: Link, patience: float, limit: float) -> None:
+def _wait(task: Future[None], run: wandb_run.Run, patience: float, limit: float) -> None:
     start = changed = time.monotonic()
-    progress = None
-    done.wait(_POLL)
-    while not done.is_set() and time.monotonic() < min(changed + patience, start + limit):
-        with contextlib.suppress(Exception):  # no answer is no progress
-            if (latest := upstream.upload_progress(link.run, _POLL)) != progress:
-                progress, changed = latest, time.monotonic()
-        done.wait(_POLL)
+    progress, question = None, None
+    while not deadline.wait(task, _POLL) and time.monotonic() < min(changed + patience, start + limit):
+        if question is None or question.done():  # no answer is no progress
+            if question is not None and not question.exception() and question.result() != progress:
+                progress, changed = question.result(), time.monotonic()
+            question = deadline.start(lambda: wandb_run.upload_progress(run))

@@ -1,104 +1,104 @@
-"""Creates a run, attaches to it, or adopts the user's."""
+"""Creates a run, or attaches to one."""
 
 import contextlib
 import os
-import secrets
-from typing import TYPE_CHECKING, Any
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
 
 import wandb
 
-from lightning_wandb_xla.ranks import hosts
-from lightning_wandb_xla.run import failures, options, process, sharing
-from lightning_wandb_xla.run.handle import Handle
-from lightning_wandb_xla.run.link import Link
+from lightning_wandb_xla.job import credentials
+from lightning_wandb_xla.job.handle import Details, Handle
+from lightning_wandb_xla.run import options, report
 from lightning_wandb_xla.run.rows import STEP
-from lightning_wandb_xla.run.standin import Journal
-from lightning_wandb_xla.upstream import wandb as upstream
+from lightning_wandb_xla.upstream import wandb_globals, wandb_run, wandb_service
 
-if TYPE_CHECKING:
-    from lightning_wandb_xla.run.session import Session
+_LOGIN = (
+    "W&B has no API key here, and cannot ask for one. Run `wandb login` or set WANDB_API_KEY before the logger is"
+    " constructed, or pass offline=True."
+)
 
 
-def users_run(init: dict[str, Any]) -> upstream.Run:
+def users_run(init: dict[str, Any]) -> wandb_run.Run:
     """The run that the user started with ``wandb.init()``, unless the logger names another."""
-    run = upstream.global_run()
-    return run if run is not None and init.get("id", run.id) == run.id else None
-
-
-def prepare(session: "Session") -> None:
-    """In a launcher that leaves creation to the writer: log in, and start the service that will outlive the writer."""
-    if not hosts.has_nonzero_rank():
-        options.check_login(session.init)
-    if options.mode(session.init) != "disabled":
-        session.service = upstream.start_service()
-        process.arm()
-
-
-def open_run(session: "Session", adopt: upstream.Run) -> Journal | None:
-    """Set ``session.link``. Returns the writes to replay if the run is new to the job."""
-    handle = session.identity(wait=False)
-    new = handle is None
-    if handle is None:
-        adopt = adopt or users_run(session.init)
-        run = adopt or _create(session)
-        handle = Handle.of(run)
-        if adopt:
-            session.adopted = True
-            session.own()
-            session.journal.config = {**session.init.get("config", {}), **session.journal.config}
-    elif session.board.has("finished"):
-        session.finished = True
+    run = wandb_globals.own_run()
+    if run is None or wandb_run.is_finished(run):
         return None
-    else:
-        run = _attach(session, handle)
-    session.handle = handle
-    session.link = link = Link(run, handle, session.board, session.tick)
-    if run is not None:
-        upstream.intercept(run, session, link.mark_dead)
-    if new:
-        sharing.publish(session)
-    return session.journal if new else None
+    return run if "id" not in init or options.named_id(init) == run.id else None
 
 
-def _create(session: "Session") -> upstream.Run:
-    init = options.completed(session.init)
-    if session.per_core and hosts.may_span_hosts(session.core()) and not os.environ.get("WANDB_RUN_GROUP"):
-        init["id"] = init.get("id") or options.named_id(init) or secrets.token_hex(4)
-        init.setdefault("group", init["id"])
-    options.check_login(init)
-    if session.service:
-        os.environ["WANDB_SERVICE"] = session.service
-    if "WANDB_SERVICE" not in os.environ:
-        session.own()  # the service that wandb starts now will die with this process
-    if "dir" in init and init["mode"] != "disabled":
+def log_in(init: dict[str, Any]) -> dict[str, Any]:
+    """Ask for the key now, where a prompt can be answered. Returns the arguments, with the mode that was chosen."""
+    if options.mode(init) not in ("online", "shared"):
+        return init
+    before = wandb_service.settings().mode
+    with _naming_the_cure():
+        wandb_service.login(options.setting(init, "base_url"), options.setting(init, "api_key"))
+    return init if (mode := wandb_service.settings().mode) == before else {**init, "mode": mode}
+
+
+def create(init: dict[str, Any], service: str | None, axis: bool) -> wandb_run.Run:
+    """``axis``: plot against Lightning's step. The result is whatever ``wandb.init`` gave, which may be a mock."""
+    if service:
+        with contextlib.suppress(OSError):  # wandb then starts one of its own
+            wandb_service.connect(service)
+    if "dir" in init and options.mode(init) != "disabled":
         with contextlib.suppress(OSError):  # wandb then says so, and takes a temporary folder
             os.makedirs(init["dir"], exist_ok=True)  # or it warns of a missing git root
-    theirs = upstream.global_run()
-    run = wandb.init(**init)
-    upstream.restore_global_run(theirs)  # disabled mode sets it
-    upstream.stop_console(run)  # only the current run gets it
-    if run.resumed and failures.TAG in (run.tags or ()):
-        failures.show(run, [])
+    full = options.completed(init)
+    sweep = wandb_service.outside_the_sweep() if options.BESIDE_TRIAL in init else contextlib.nullcontext()
+    with wandb_globals.left_alone(), _naming_the_cure(), _command_line_without_keys(), sweep:
+        run = wandb.init(**full)
+    if not wandb_run.is_real(run):
+        return run
+    wandb_run.stop_console(run)  # only the current run gets it
+    if run.resumed and report.TAG in (run.tags or ()):
+        report.show(run, [])
     if run.settings.sync_tensorboard:
         run.define_metric("*", step_metric="global_step")
-    elif session.axis:
+    elif axis:
         run.define_metric(STEP)
         run.define_metric("*", step_metric=STEP, step_sync=True)
     return run
 
 
-def _attach(session: "Session", handle: Handle) -> upstream.Run:
-    if handle.service is None or session.board.has("dead"):
+def attach(handle: Handle, details: Details | None, init: dict[str, Any]) -> wandb_run.Run:
+    """None for a disabled run. Raises ``ConnectionError`` if the run cannot be reached."""
+    if handle.service is None:
         return None
-    theirs = upstream.global_run()
+    config, locked = (details.config, details.locked) if details else ({}, [])
     try:
-        if not upstream.service_answers(handle.service):
-            raise ConnectionError("nothing answers at the address of its wandb service")
-        run = upstream.attach(handle.id, handle.service, handle.dir, handle.config, handle.locked, handle.tensorboard)
-    except (OSError, wandb.errors.UsageError) as error:
-        raise RuntimeError(
-            f"Cannot reach W&B run {handle.id}: {error}. The process that constructed this logger has ended, or is on"
-            f" another host. Construct a logger here instead; pass id={handle.id!r} to continue that run."
-        ) from error
-    upstream.restore_global_run(theirs)
+        wandb_service.connect(handle.service)
+        with wandb_globals.left_alone():
+            run = wandb_run.attach(handle.id, handle.dir, config, locked, handle.tensorboard)
+    except (OSError, wandb.errors.Error) as error:
+        raise ConnectionError(str(error)) from error
+    # Artifacts are checked with the server from this process, which so needs the creator's address and key.
+    given = credentials.given_settings(init)
+    wandb_run.use_settings(
+        run, {name: given[name] for name in given.keys() & {"base_url", *credentials.remember(init)}}
+    )
     return run
+
+
+@contextlib.contextmanager
+def _naming_the_cure() -> Iterator[None]:
+    try:
+        yield
+    except wandb.errors.UsageError as error:
+        if re.search("no api.key|api.key not configured", str(error), re.IGNORECASE):
+            raise wandb.errors.UsageError(f"{_LOGIN} ({error})") from None
+        raise
+
+
+@contextlib.contextmanager
+def _command_line_without_keys() -> Iterator[None]:
+    """wandb stores the command line in the run, and under LightningCLI that may hold the logger's settings."""
+    given = sys.argv
+    sys.argv = credentials.hide_in(given)
+    try:
+        yield
+    finally:
+        sys.argv = given

@@ -1,31 +1,38 @@
 """Checks the arguments for ``wandb.init`` early, and completes them."""
 
 import difflib
+import functools
 import inspect
 import os
 from typing import Any
 
-import wandb
-
-from lightning_wandb_xla.upstream import wandb as upstream
+from lightning_wandb_xla import nested
+from lightning_wandb_xla.job import credentials
+from lightning_wandb_xla.upstream import wandb_config, wandb_service
 
 #: The arguments that say how a run relates to an earlier one.
 BRANCHES = ("resume", "resume_from", "fork_from")
-_KNOWN = sorted(inspect.signature(wandb.init).parameters)
+#: Our own entry among the arguments: in a sweep, this run is not the trial's.
+BESIDE_TRIAL = "beside_trial"
 _MODES = ("online", "offline", "disabled", "shared", "dryrun", "run")
-_LOGIN = (
-    "W&B has no API key here, and cannot ask for one. Run `wandb login` or set WANDB_API_KEY before the logger is"
-    " constructed, or pass offline=True."
-)
+
+#: For each trial of a sweep, the id that its first logger asked for.
+_first_ids: dict[str, str | None] = {}
 
 
-def checked(named: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Raise for what ``wandb.init`` would refuse later, in a worker. Drops arguments that are None."""
-    for name in kwargs.keys() - _KNOWN:
-        close = difflib.get_close_matches(name, _KNOWN, n=1)
+@functools.cache
+def known_names() -> list[str]:
+    return list(inspect.signature(wandb_service.OWN_INIT).parameters)
+
+
+def checked(given: dict[str, Any]) -> dict[str, Any]:
+    """A plain copy, less what is None. Raises for what ``wandb.init`` would refuse later, in a worker."""
+    for name in given.keys() - known_names():
+        close = difflib.get_close_matches(name, known_names(), n=1)
         cure = f"Did you mean {close[0]!r}?" if close else f"Remove it, or pass it as config={{{name!r}: ...}}."
         raise TypeError(f"Unknown argument {name!r}: neither the logger nor wandb.init takes it. {cure}")
-    init = {name: value for name, value in {**named, **kwargs}.items() if value is not None}
+    init = {name: nested.resolved(value) for name, value in given.items() if value is not None}
+    credentials.remember(init)
     if init.get("mode", "online") not in _MODES:
         raise ValueError(f"Unknown mode {init['mode']!r}. Use 'online', 'offline' or 'disabled'.")
     for name in init.keys() & {"id", "name", "project", "entity", "group", "job_type", "notes"}:
@@ -35,8 +42,40 @@ def checked(named: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     if "dir" in init:
         init["dir"] = local_folder(os.fspath(init["dir"]))
     if "config" in init:
-        init["config"] = upstream.parse_config(init["config"])
+        init["config"] = plain_config(wandb_config.parse(init["config"]))
     return init
+
+
+def snapshot(given: dict[str, Any]) -> dict[str, Any]:
+    """A copy, by which to tell later what the script has changed in place."""
+    config = nested.resolved(given.get("config"))
+    return plain_config({**given, "config": config if isinstance(config, str) else wandb_config.parse(config)})
+
+
+def changed_since(before: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Checked, and with None for an argument that was taken out."""
+
+    def differs(old: Any, new: Any) -> bool:
+        try:
+            return bool([old] != [new])
+        except (ValueError, RuntimeError):  # an array has taken another's place
+            return True
+
+    now = snapshot(given)
+    names = [name for name in {*before, *now} if differs(before.get(name), now.get(name))]
+    return {**dict.fromkeys(names), **checked({name: given.get(name) for name in names})}
+
+
+def plain_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A copy with no OmegaConf value and no credential. Other values are left for wandb to convert."""
+
+    def plain(value: Any) -> Any:
+        value = nested.resolved(value)
+        if type(value) is dict:
+            return {key: plain(item) for key, item in value.items()}
+        return [plain(item) for item in value] if type(value) is list else value
+
+    return credentials.hide_in(plain(dict(config)))
 
 
 def local_folder(path: str) -> str:
@@ -45,48 +84,46 @@ def local_folder(path: str) -> str:
     return os.path.abspath(os.environ.get("WANDB_DIR", ".") if "://" in path else os.path.expanduser(path))
 
 
+def placed_in_sweep(init: dict[str, Any], open_run: str | None) -> dict[str, Any]:
+    """A trial's first logger takes the trial's run, which the sweep reads. A later one with an id gets its own."""
+    if "WANDB_SWEEP_ID" not in os.environ or not (trial := os.environ.get("WANDB_RUN_ID")):
+        return init
+    first = _first_ids.setdefault(trial, trial if open_run == trial else init.get("id"))
+    return init if init.get("id") in (None, first, trial) else {**init, BESIDE_TRIAL: True}
+
+
 def named_id(init: dict[str, Any]) -> str | None:
-    """The id that the run will get, if anything names one. A sweep's wins."""
+    """The id that the run will get, if anything names one."""
     ambient = os.environ.get("WANDB_RUN_ID")
-    return ambient if "WANDB_SWEEP_ID" in os.environ else init.get("id", ambient)
+    return ambient if "WANDB_SWEEP_ID" in os.environ and BESIDE_TRIAL not in init else init.get("id", ambient)
 
 
-def _setting(init: dict[str, Any], name: str) -> Any:
-    settings = init.get("settings") or {}
-    if isinstance(settings, dict):
-        return settings.get(name)
-    return getattr(settings, name) if name in settings.model_fields_set else None
+def setting(init: dict[str, Any], name: str) -> Any:
+    return credentials.given_settings(init).get(name)
 
 
 def mode(init: dict[str, Any]) -> str:
-    # wandb reads the environment once a process, so a later logger would get the first one's mode.
-    chosen = init.get("mode") or _setting(init, "mode") or os.environ.get("WANDB_MODE") or upstream.ambient_mode()
+    chosen = init.get("mode") or setting(init, "mode") or wandb_service.ambient_mode()
     return {"dryrun": "offline", "run": "online"}.get(chosen, chosen)
 
 
-def check_login(init: dict[str, Any]) -> None:
-    """Ask for the key now, where a prompt can be answered and an error costs nothing."""
-    if mode(init) in ("online", "shared") and not _setting(init, "api_key"):
-        try:
-            upstream.login(_setting(init, "base_url"))
-        except wandb.errors.UsageError as error:
-            raise wandb.errors.UsageError(f"{_LOGIN} ({error})") from None
+def continuing(init: dict[str, Any], run_id: str) -> dict[str, Any]:
+    """The arguments that open a finished run again."""
+    return {**{name: value for name, value in init.items() if name not in BRANCHES}, "id": run_id}
 
 
 def completed(init: dict[str, Any]) -> dict[str, Any]:
-    init = {**init, "mode": mode(init), "reinit": "create_new"}
-    chosen = any(name in init or _setting(init, name) or os.environ.get(f"WANDB_{name.upper()}") for name in BRANCHES)
-    if named_id(init) and init["mode"] == "online" and not chosen:  # offline, wandb would only warn about it
-        init["resume"] = "allow"
-    if "WANDB_SWEEP_ID" in os.environ:
-        return {name: value for name, value in init.items() if name not in ("id", "project", "entity")}
-    return init
-
-
-def without_key(init: dict[str, Any]) -> dict[str, Any]:
-    """The arguments as they may be pickled."""
-    if not _setting(init, "api_key"):
-        return init
-    settings = init["settings"]
-    names = settings if isinstance(settings, dict) else settings.model_fields_set
-    return {**init, "settings": {name: _setting(init, name) for name in names if name != "api_key"}}
+    """What ``wandb.init`` gets."""
+    full = {**init, "mode": mode(init), "reinit": "create_new"}
+    full.pop(BESIDE_TRIAL, None)
+    if full.get("resume") == "allow":  # the stock logger's default, which clashes with the other branches
+        del full["resume"]
+    chosen = any(name in full or setting(full, name) or os.environ.get(f"WANDB_{name.upper()}") for name in BRANCHES)
+    if named_id(init) and full["mode"] == "online" and not chosen:  # offline, wandb would only warn about it
+        full["resume"] = "allow"
+    if full["mode"] == wandb_service.settings().mode and not setting(full, "mode"):
+        del full["mode"]  # so that it is "offline" if the user chooses that at the login prompt
+    if "WANDB_SWEEP_ID" in os.environ:  # wandb would ignore these, with a warning
+        for name in ("project", "entity") if BESIDE_TRIAL in init else ("id", "project", "entity"):
+            full.pop(name, None)
+    return full

@@ -5,10 +5,11 @@ import pickle
 import zipfile
 from typing import Any
 
+import torch
 from fsspec.core import url_to_fs
 
+from lightning_wandb_xla.job.handle import Handle
 from lightning_wandb_xla.notices import say
-from lightning_wandb_xla.run.handle import Handle
 
 KEY = "lightning_wandb_xla"
 #: The config key that names the run which a checkpoint came from.
@@ -26,15 +27,14 @@ def run_in(checkpoint: Any) -> dict[str, Any] | None:
     return found if isinstance(found, dict) and isinstance(found.get("id"), str) else None
 
 
-def continued(init: dict[str, Any], where: "str | os.PathLike[str]") -> dict[str, Any]:
-    """``wandb.init``'s arguments for the run that the checkpoint at ``where`` names; unchanged if there is none."""
+def named_by(where: "str | os.PathLike[str]", init: dict[str, Any]) -> dict[str, Any]:
+    """``wandb.init``'s arguments for the run that the checkpoint at ``where`` names, if any. ``init`` must agree."""
     fs, path = url_to_fs(os.fspath(where))
     if (file := _newest(fs, path)) is None:
-        return init
+        return {}
     try:
-        with fs.open(file, "rb") as stream, zipfile.ZipFile(stream) as archive:
-            name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
-            run = run_in(_InertUnpickler(archive.open(name)).load())
+        with fs.open(file, "rb") as stream:
+            run = run_in(_load(stream))
     except Exception as error:
         raise ValueError(
             f"resume_from_checkpoint: {file} is corrupt, or is not a checkpoint ({error!r}). Remove it, or name"
@@ -42,7 +42,7 @@ def continued(init: dict[str, Any], where: "str | os.PathLike[str]") -> dict[str
         ) from error
     if run is None:
         say(f"{file} names no W&B run, so a new run starts.")
-        return init
+        return {}
     if "fork_from" in init:
         raise ValueError("resume_from_checkpoint continues a run and fork_from starts a new one. Pass one of them.")
     named = {name: run[name] for name in ("id", "project", "entity") if run.get(name)}
@@ -52,7 +52,21 @@ def continued(init: dict[str, Any], where: "str | os.PathLike[str]") -> dict[str
                 f"{name}={init[name]!r} clashes with resume_from_checkpoint: {file} belongs to {name} {value!r}."
                 " Remove one of the two arguments."
             )
-    return {**init, **named}
+    return named
+
+
+def _load(stream: Any) -> Any:
+    is_zip = stream.read(2) == b"PK"
+    stream.seek(0)
+    if is_zip:
+        archive = zipfile.ZipFile(stream)
+        name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+        return _InertUnpickler(archive.open(name)).load()
+    first = _InertUnpickler(stream).load()
+    if first != torch.serialization.MAGIC_NUMBER:
+        raise ValueError("it does not begin as torch's files do")
+    # torch's older format is a row of pickles. The checkpoint follows the format's version and facts of the machine.
+    return [_InertUnpickler(stream).load() for _ in range(3)][-1]
 
 
 def _newest(fs: Any, path: str) -> str | None:
@@ -66,10 +80,19 @@ def _newest(fs: Any, path: str) -> str | None:
         # A sharded checkpoint is a folder that keeps all but the weights in meta.pt.
         return (name.endswith(".ckpt") and not name.startswith(".")) or (name == "meta.pt" and folder.endswith(".ckpt"))
 
-    return max(filter(is_checkpoint, fs.find(path)), key=lambda file: (fs.modified(file), file), default=None)
+    files = [file for file in fs.find(path) if is_checkpoint(file) and fs.exists(file)]  # a link may be dangling
+    return max(files, key=lambda file: (fs.modified(file), file), default=None)
 
 
-class _Inert:
+class _InertClass(type):
+    def __getattr__(cls, name: str) -> Any:
+        """A pickle names a nested class, or a method, as an attribute of another."""
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return cls
+
+
+class _Inert(metaclass=_InertClass):
     """Takes the place of every class, function and tensor in the pickle."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -77,6 +100,9 @@ class _Inert:
 
     def __call__(self, *args: Any, **kwargs: Any) -> "_Inert":
         return _Inert()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "_Inert":
+        return super().__new__(cls)
 
     __setstate__ = __setitem__ = append = extend = add = __init__
 

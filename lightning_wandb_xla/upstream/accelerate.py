@@ -1,4 +1,4 @@
-"""Our patch to Accelerate."""
+"""Our patch to Accelerate's use of the environment."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_wandb_xla.upstream.patching import patch
+from lightning_wandb_xla.upstream import patches
 
 _lock = threading.RLock()
 
@@ -19,7 +19,7 @@ def keep_the_environment() -> None:
     for good. So hide only Accelerate's own, one thread at a time.
     """
     if "torch_xla" in sys.modules:
-        patch("accelerate.utils.environment", "clear_environment", _hide, "a PJRT thread may find os.environ empty")
+        patches.ENVIRONMENT.wrap(_hide)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Private names of Lightning, and our patches to it. Each applies to both of its packagings, where imported."""
+"""Private names of Lightning. Each is the same in both of its packagings."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -7,19 +7,7 @@ from typing import Any
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_only
 
-from lightning_wandb_xla.upstream.patching import patch
-
-_TRAINERS = ("lightning.pytorch", "pytorch_lightning")
-_FABRICS = ("lightning.fabric", "lightning_fabric")
-_CONNECTORS = "trainer.connectors"
-
-Replacement = Callable[..., Any]
-
-
-def _patch(packages: tuple[str, ...], module: str, path: str, replacement: Replacement, without: str) -> None:
-    for package in packages:
-        patch(f"{package}.{module}", path, replacement, without)
-
+from lightning_wandb_xla.upstream import patches
 
 # Rank
 
@@ -38,10 +26,7 @@ def pin_rank(rank: object) -> None:
 
     That write is their modules' only use of the name.
     """
-    for package in _TRAINERS + _FABRICS:
-        for name in ("xla", "xla_fsdp"):
-            if module := sys.modules.get(f"{package}.strategies.{name}"):
-                module.rank_zero_only = _Deaf()  # type: ignore[attr-defined]
+    patches.RANK_WRITE.replace(lambda original: _Deaf())
     rank_zero_only.rank = rank  # type: ignore[attr-defined]
 
 
@@ -59,34 +44,12 @@ def report_from_first_core(local_rank: Callable[[], int | None]) -> None:
     def collect(original: Any, launcher: Any, trainer: Any, results: Any) -> Any:
         return None if local_rank() else original(trainer.strategy.launcher, trainer, results)
 
-    without = "the launcher may get another core's results, or untrained weights"
-    _patch(_TRAINERS + _FABRICS, "strategies.xla", "XLAStrategy.local_rank", rank, without)
-    _patch(_FABRICS, "strategies.xla_fsdp", "XLAFSDPStrategy.local_rank", rank, without)
-    _patch(_TRAINERS, "strategies.launchers.xla", "_XLALauncher._collect_rank_zero_results", collect, without)
+    patches.LOCAL_RANK.wrap(rank)
+    patches.FSDP_LOCAL_RANK.wrap(rank)
+    patches.RESULTS.wrap(collect)
 
 
-# Stages. No public hook runs in the launcher before workers start, or in a worker that fails.
-
-
-def around_trainer_stage(replacement: Replacement) -> None:
-    """``replacement(original, trainer, function, *args)``, in the launcher. Each core runs ``function(*args)``."""
-    _patch(_TRAINERS, "trainer.call", "_call_and_handle_interrupt", replacement, "a caught failure goes unrecorded")
-
-
-def around_fabric_launch(replacement: Replacement) -> None:
-    """``replacement(original, fabric, function, *args)``, in the launcher. Each core runs ``function(*args)``."""
-    _patch(_FABRICS, "fabric", "Fabric._wrap_and_launch", replacement, "a caught failure goes unrecorded")
-
-
-def when_ranks_are_known(hook: Callable[[Any], None]) -> None:
-    """Call ``hook(trainer)`` on each core, before ``prepare_data`` and every ``setup``."""
-
-    def prepare_data(original: Any, connector: Any) -> None:
-        hook(connector.trainer)
-        original(connector)
-
-    without = "ranks on other hosts do not learn the run's id"
-    _patch(_TRAINERS, f"{_CONNECTORS}.data_connector", "_DataConnector.prepare_data", prepare_data, without)
+# Stages
 
 
 def launcher_kind(strategy: Any) -> str | None:
@@ -95,8 +58,9 @@ def launcher_kind(strategy: Any) -> str | None:
     return "xla" if "_XLALauncher" in names else "spawn" if "_MultiProcessingLauncher" in names else None
 
 
-def is_early_exit(error: BaseException) -> bool:
-    return type(error).__name__ == "_TunerExitException"
+def mutes_loggers(trainer: Any) -> bool:
+    """While the Tuner searches, and under ``fast_dev_run``."""
+    return type(trainer.logger).__name__ == "DummyLogger"
 
 
 def unwrapped(model: Any) -> Any:
@@ -113,29 +77,11 @@ def checkpoint_settings(callback: Any) -> dict[str, Any]:
     return {name: getattr(callback, name) for name in names if hasattr(callback, name)}
 
 
-def after_checkpoint_is_built(hook: Callable[[Any, dict[str, Any]], None]) -> None:
-    """Call ``hook(trainer, checkpoint)``. ``on_save_checkpoint`` is skipped under ``save_weights_only``."""
-
-    def dump(original: Any, connector: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        checkpoint = original(connector, *args, **kwargs)
-        hook(connector.trainer, checkpoint)
-        return checkpoint
-
-    module = f"{_CONNECTORS}.checkpoint_connector"
-    _patch(_TRAINERS, module, "_CheckpointConnector.dump_checkpoint", dump, "checkpoints do not record their run")
-
-
 # Metrics
 
 
 def logging_step(trainer: Any) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
-
-
-def around_log_metrics(replacement: Replacement) -> None:
-    """``replacement(original, connector, metrics, step)``. The original calls ``.item()`` on every value first."""
-    module = f"{_CONNECTORS}.logger_connector.logger_connector"
-    _patch(_TRAINERS, module, "_LoggerConnector.log_metrics", replacement, "each metric is read on its own")
 
 
 def log_tensors(connector: Any, metrics: dict[str, Any], step: Any) -> None:
@@ -162,8 +108,7 @@ def keep_unsynced_values() -> None:
         if metric.is_tensor and metric.meta.on_step and metric.meta.sync.should:
             metric._unsynced = value
 
-    module = f"{_CONNECTORS}.logger_connector.result"
-    _patch(_TRAINERS, module, "_ResultCollection.update_metrics", update, "per_core shows synced values")
+    patches.UNSYNCED.wrap(update)
 
 
 def unsynced_values(connector: Any) -> Iterator[tuple[str, torch.Tensor]]:
@@ -186,7 +131,7 @@ def undecorated(method: Any) -> Callable[..., Any]:
 
 def forget_device_count() -> None:
     """For the emulator. Lightning counts TPU cores once."""
-    for package in _FABRICS:
+    for package in patches.FABRICS:
         if module := sys.modules.get(f"{package}.accelerators.xla"):
             module.XLAAccelerator.auto_device_count.cache_clear()
             module.XLAAccelerator.is_available.cache_clear()

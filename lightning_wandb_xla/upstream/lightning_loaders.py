@@ -11,20 +11,15 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_wandb_xla.upstream.patching import patch
+from lightning_wandb_xla.upstream import patches
 
-_MODULES = (
-    *(f"{package}.trainer.connectors.data_connector" for package in ("lightning.pytorch", "pytorch_lightning")),
-    *(f"{package}.fabric" for package in ("lightning.fabric", "lightning_fabric")),
-)
 _lock = threading.Lock()
 _users: collections.Counter[type] = collections.Counter()
 _undo: dict[type, contextlib.ExitStack] = collections.defaultdict(contextlib.ExitStack)
 
 
 def share_between_threads() -> None:
-    for module in _MODULES:
-        patch(module, "_replace_dunder_methods", _shared, "two PJRT threads may fail as they build their DataLoaders")
+    patches.LOADERS.wrap(_shared)
 
 
 @contextlib.contextmanager

@@ -5,12 +5,12 @@ import multiprocessing.util
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from types import FrameType
 from typing import Any
 
-from lightning_wandb_xla.upstream.patching import patch
+from lightning_wandb_xla.upstream import patches
 
 _forking = threading.RLock()
 
@@ -43,20 +43,42 @@ def at_child_exit(function: Callable[[], None]) -> None:
     multiprocessing.util.Finalize(None, function, exitpriority=100)
 
 
+def stack(frame: FrameType | None = None) -> Iterator[FrameType]:
+    """The calling thread's frames, innermost first."""
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def module_of(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__") or ""
+
+
 def pool_task(module: str, function: str) -> Future[Any] | None:
     """The future of the thread-pool task that is running now, if that task is ``module``'s ``function``.
 
     It is the only way to learn how a task ends once the task has begun.
     """
-    frame: FrameType | None = sys._getframe()
     inside = False
-    while frame is not None:
-        name = frame.f_globals.get("__name__")
-        inside |= name == module and frame.f_code.co_name == function
-        if inside and name == "concurrent.futures.thread" and hasattr(frame.f_locals.get("self"), "future"):
+    for frame in stack():
+        inside |= module_of(frame) == module and frame.f_code.co_name == function
+        if inside and module_of(frame) == "concurrent.futures.thread" and hasattr(frame.f_locals.get("self"), "future"):
             return frame.f_locals["self"].future
-        frame = frame.f_back
     return None
+
+
+def is_idle_pool_worker(frame: FrameType | None) -> bool:
+    """Whether this is a worker of a ``multiprocessing.Pool``, and ``frame`` is not inside one of its tasks."""
+    target = child_task()[0]
+    if getattr(target, "__module__", "") != "multiprocessing.pool":
+        return False
+    in_task = False
+    for outer in stack(frame):
+        if outer.f_code is target.__code__:
+            return not in_task
+        in_task |= not module_of(outer).startswith("multiprocessing")
+    return True
 
 
 def before_thread_start(hook: Callable[[threading.Thread], None]) -> None:
@@ -66,7 +88,7 @@ def before_thread_start(hook: Callable[[threading.Thread], None]) -> None:
         hook(thread)
         original(thread)
 
-    patch("threading", "Thread.start", start, "helper threads do not inherit their core's rank")
+    patches.THREAD_START.wrap(start)
 
 
 def fork_in_turn() -> None:
@@ -76,4 +98,4 @@ def fork_in_turn() -> None:
         with _forking:
             return original()
 
-    patch("os", "fork", fork, "two PJRT threads may fail as they start their DataLoader workers")
+    patches.FORK.wrap(fork)

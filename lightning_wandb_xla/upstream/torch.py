@@ -1,12 +1,15 @@
 """Private names of torch."""
 
 import os
+from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from lightning_wandb_xla.upstream import python
+
+_STORE_PIECE = 4 << 20  # the store refuses a value of 8 MiB
 
 
 def spawn_index() -> int | None:
@@ -30,14 +33,24 @@ def _store(name: str) -> tuple[Any, str]:
     return dist.distributed_c10d._get_default_store(), key
 
 
-def store_set(name: str, text: str) -> None:
+def store_set(name: str, data: bytes) -> None:
     store, key = _store(name)
-    store.set(key, text)
+    starts = range(0, len(data), _STORE_PIECE)
+    for number, start in enumerate(starts):
+        store.set(f"{key}/{number}", data[start : start + _STORE_PIECE])
+    store.set(key, str(len(starts)))
 
 
-def store_get(name: str) -> str | None:
+def store_get(name: str) -> bytes | None:
     store, key = _store(name)
-    return store.get(key).decode() if store.check([key]) else None
+    if not store.check([key]):
+        return None
+    return b"".join(store.get(f"{key}/{number}") for number in range(int(store.get(key))))
+
+
+def step_frames() -> list[FrameType]:
+    """A frame for each ``optimizer.step`` that the caller is inside, innermost first."""
+    return [frame for frame in python.stack() if python.module_of(frame) == "torch.optim.optimizer"]
 
 
 def current_value(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Private names of torch-xla. Nothing here imports it unasked or starts its runtime in a launcher."""
 
+import contextlib
 import importlib.util
 import os
 import sys
@@ -11,8 +12,7 @@ from typing import Any
 
 import torch
 
-from lightning_wandb_xla.upstream import python
-from lightning_wandb_xla.upstream.patching import patch
+from lightning_wandb_xla.upstream import patches, python
 
 _PJRT = "torch_xla._internal.pjrt"
 _GOOGLE_PCI_VENDOR = "0x1ae0"
@@ -28,6 +28,10 @@ def runtime() -> Any:
     return (
         sys.modules["torch_xla"].runtime if _PJRT in sys.modules and _native()._xla_runtime_is_initialized() else None
     )
+
+
+def is_spmd() -> bool:
+    return runtime() is not None and runtime().is_spmd()
 
 
 def in_worker() -> bool:
@@ -52,7 +56,7 @@ def before_core_starts(hook: Callable[[], None]) -> None:
             each()
         return original(spawned)
 
-    patch(_PJRT, "_SpawnFn.__call__", call, "a core joins the run only when it first uses the logger")
+    patches.CORE_START.wrap(call)
 
 
 def has_tpu_chips() -> bool:
@@ -86,14 +90,25 @@ def is_computed(tensor: torch.Tensor) -> bool:
     return "XLAData: None" not in _native()._get_xla_tensor_debug_info(tensor)
 
 
+def is_filled(tensor: torch.Tensor) -> bool:
+    """False for an output of a graph that failed. Reading one would abort the process."""
+    info = _native()._get_xla_tensor_debug_info(tensor)
+    return "Data Handle: None" not in info and "NumShards: 0" not in info
+
+
+def raise_device_error(computed: torch.Tensor) -> None:
+    """Wait until the device has accepted every graph so far, but not until it has run them. Raises if one failed."""
+    compute([computed])
+
+
 def read(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Copy to the host in one transfer, without the GIL."""
     return _native()._xla_get_cpu_tensors(list(tensors))
 
 
-def compute(tensor: torch.Tensor) -> None:
-    """Start this tensor's own graph, and leave everything else pending."""
-    _native()._xla_sync_multi([tensor], devices=[], wait=False)
+def compute(tensors: Sequence[torch.Tensor]) -> None:
+    """Start these tensors' own graph, and leave everything else pending."""
+    _native()._xla_sync_multi(list(tensors), devices=[], wait=False)
 
 
 def sync() -> None:
@@ -114,19 +129,29 @@ def compile_count() -> int:
     return (_native()._xla_counter_value("UncachedCompile") or 0) if runtime() else 0
 
 
-def before_sync(hook: Callable[[], None]) -> None:
-    """Call ``hook`` before each sync. A sync gives away the old buffer of every tensor that was changed in place."""
+def around_sync(unread: Callable[[], torch.Tensor | None]) -> None:
+    """Call ``unread`` before each sync. It gives a tensor that another thread is about to read, if there is one.
+
+    A graph starts in the background, and an error in that goes to whichever thread next waits for the device. So while
+    another thread may be the next, the caller waits for its graph to start, which gives it the error as well.
+    """
 
     def sync(original: Any, *args: Any, **kwargs: Any) -> Any:
-        hook()
-        return original(*args, **kwargs)
+        if (tensor := unread()) is None or kwargs.get("wait", True):
+            return original(*args, **kwargs)
+        try:
+            return original(*args, **{**kwargs, "wait": True})
+        except RuntimeError:
+            with contextlib.suppress(RuntimeError):  # the device keeps a copy, which would be raised a second time
+                read([tensor])
+            raise
 
-    for name in ("_xla_step_marker", "_xla_sync_multi"):
-        patch("torch_xla", f"_XLAC.{name}", sync, "a row may be lost if its tensor is changed in place")
+    patches.SYNC.wrap(sync)
+    patches.PARTIAL_SYNC.wrap(sync)
 
 
-def gather_text(text: str) -> list[str]:
-    """A collective. Unlike Lightning's ``broadcast``, it pads texts of unequal length."""
+def gather(data: bytes) -> list[bytes]:
+    """A collective. Unlike Lightning's ``broadcast``, it pads data of unequal length."""
     import torch_xla.core.xla_model as xm
 
-    return [payload.decode() for payload in xm.rendezvous("lightning_wandb_xla", text.encode())]
+    return xm.rendezvous("lightning_wandb_xla", data)

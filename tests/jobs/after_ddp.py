@@ -4,7 +4,7 @@ import common
 import wandb
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.run import sharing
+from lightning_wandb_xla.job import sharing
 
 sharing.DEADLINE = 1000  # a rank that waited for rank 0 would time the test out
 trainer, model = common.trainer(XlaSafeWandbLogger(save_dir="first"), "ddp"), common.Regression()

@@ -2,11 +2,11 @@
 
 from wandb.proto.wandb_server_pb2 import ServerRequest
 
-from lightning_wandb_xla.upstream import wandb as upstream
+from lightning_wandb_xla.upstream import wandb_service
 
-upstream.start_service()
-connection = upstream._connection()
+wandb_service.start()
+connection = wandb_service.connection()
 collect = connection.finalize(connection, ServerRequest())
-upstream.discard_service()
+wandb_service.discard()
 collect()
 connection._finalizer.close()  # waits for the thread

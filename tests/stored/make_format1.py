@@ -1,4 +1,4 @@
-"""Wrote the files beside it, with release d181a17 installed. They stand for what users have stored: never remake them."""
+"""Wrote the files beside it, with release d181a17 installed. Users have such files: never remake them."""
 
 import os
 import pickle

@@ -3,23 +3,25 @@ import threading
 import tracemalloc
 
 import pytest
-import torch
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.notices import LoggingWarning
-from lightning_wandb_xla.run import outbox
+from lightning_wandb_xla.run import sender
 from lightning_wandb_xla.run.rows import STEP, History, Row
 from lightning_wandb_xla.testing import read_run
 
 
 def test_a_full_queue_waits_once_then_counts_the_loss(here, monkeypatch):
-    monkeypatch.setattr(outbox, "LIMIT", 5)
+    monkeypatch.setattr(sender, "LIMIT", 5)
+    monkeypatch.setattr(sender, "PACE_DEADLINE", 0.01)
     with XlaSafeWandbLogger() as logger:
         gate = threading.Event()
-        logger._recorder.outbox.put(gate.wait)
+        logger._session.parts.sender.put(gate.wait, rows=0)
         with monkeypatch.context() as short, pytest.warns(LoggingWarning, match="stopped taking rows") as caught:
             for step in range(10):
-                short.setattr(outbox, "DEADLINE", 0.05 if step < 5 else 1000)  # a second wait would time the test out
+                short.setattr(sender, "DEADLINE", 0.05)
+                if step == 5:
+                    short.setattr(logger._session.parts.sender._progress, "wait", None)  # a second wait would raise
                 logger.log_metrics({"a": step}, step)
         gate.set()
     run = read_run(here)
@@ -27,9 +29,9 @@ def test_a_full_queue_waits_once_then_counts_the_loss(here, monkeypatch):
 
 
 def test_a_full_queue_that_moves_loses_nothing(monkeypatch):
-    monkeypatch.setattr(outbox, "LIMIT", 2)
+    monkeypatch.setattr(sender, "LIMIT", 2)
     done, lost = [], []
-    box = outbox.Outbox(lost.append)
+    box = sender.Sender(lambda cause, rows: lost.extend([cause] * rows))
     for i in range(500):
         box.put(functools.partial(done.append, i))
     box.put(lambda: 1 / 0)
@@ -37,16 +39,16 @@ def test_a_full_queue_that_moves_loses_nothing(monkeypatch):
     box.close()
 
 
-def test_an_optimizer_step_waits_for_the_rows_of_the_step_before_last(here):
-    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+def test_a_new_step_waits_for_the_rows_of_the_step_before_last(here):
     with XlaSafeWandbLogger() as logger:
-        box, waiting, sent = logger._recorder.outbox, threading.Event(), []
+        box, waiting, sent = logger._session.parts.sender, threading.Event(), []
         wait = box._progress.wait
         box._progress.wait = lambda timeout: waiting.set() or wait(60)
         box.put(lambda: waiting.wait() and sent.append("row"))
-        optimizer.step()
+        logger.log_metrics({}, 1)
+        logger.log_metrics({}, 1)
         assert sent == []
-        optimizer.step()
+        logger.log_metrics({}, 2)
         assert sent == ["row"]
 
 

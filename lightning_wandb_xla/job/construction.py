@@ -1,6 +1,6 @@
 """Tells, as a logger is constructed, which other processes are constructing the same one.
 
-Loggers are matched by their order of construction. Those that match share a board.
+Loggers are matched by their order of construction. Those that match get the same key, and so share a folder.
 """
 
 import itertools
@@ -8,32 +8,32 @@ import os
 import threading
 from typing import NamedTuple
 
+from lightning_wandb_xla.job.folder import process_name
 from lightning_wandb_xla.ranks import cores
-from lightning_wandb_xla.run.board import process_name
 from lightning_wandb_xla.upstream import python
 
 _in_process = itertools.count()
 _in_core = threading.local()
 
 
-class Origin(NamedTuple):
+class Construction(NamedTuple):
     key: str
     number: int
-    #: Whether this is the construction that owns the run, and not a repeat of it on another core.
-    first: bool
+    #: Whether this is the one whose process ends the run, and not a repeat of it on another core.
+    is_first: bool
 
 
-def own_key(number: int) -> str:
-    return f"{process_name(os.getpid())}-{number}"
+def of_its_own(number: int) -> Construction:
+    return Construction(f"{process_name(os.getpid())}-{number}", number, True)
 
 
-def find() -> Origin:
+def find() -> Construction:
     parent = process_name(os.getppid())
     core = cores.thread_core() or cores.process_core()
     if core is not None and core.world != 1 and python.in_child():  # inside the function that each core runs
         _in_core.count = number = getattr(_in_core, "count", -1) + 1
-        return Origin(f"{parent}-launch{python.launch_number(core.local)}-{number}", number, core.ordinal == 0)
+        return Construction(f"{parent}-launch{python.launch_number(core.local)}-{number}", number, core.ordinal == 0)
     number = next(_in_process)
     if python.importing_main_again() or os.environ.get("LOCAL_RANK", "").lstrip("0"):  # the script is run again
-        return Origin(f"{parent}-{number}", number, False)
-    return Origin(own_key(number), number, True)
+        return Construction(f"{parent}-{number}", number, False)
+    return of_its_own(number)

@@ -1,0 +1,31 @@
+"""What the logger and the Accelerate tracker share: holding a session, and taking it along in a pickle."""
+
+from typing import Any
+
+from lightning_wandb_xla.session import format1
+from lightning_wandb_xla.session.session import Session
+
+
+class Holder:
+    _session: Any = None
+    _copy: object = None
+
+    def _hold(self, session: Session | None) -> None:
+        if self._session is not None:
+            self._session.loggers.discard(self)
+        self._session = session
+        if session is not None:
+            session.loggers.add(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**vars(self), "_watches": self._session.watches.as_data(self._copy) if self._session else []}
+        state.pop("_copy", None)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(format1.migrated(state))
+        session, watches = state.pop("_session", None), state.pop("_watches", [])
+        for name, value in state.items():
+            setattr(self, name, value)
+        self._hold(session)
+        self._copy = session and session.watches.restore(watches)

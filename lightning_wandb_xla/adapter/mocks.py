@@ -1,0 +1,38 @@
+"""Whether a user's unit test has mocked wandb. The logger then is the stock logger, and has no session."""
+
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import wandb
+
+from lightning_wandb_xla.run.stand_in import StandIn
+from lightning_wandb_xla.upstream import wandb_run
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def is_mocked(experiment: object) -> bool:
+    """A plain function in the place of ``wandb.init`` may be a wrapper, so the session judges that by its result."""
+    module = sys.modules.get("wandb")
+    if module is not wandb or not isinstance(module, types.ModuleType) or hasattr(wandb.init, "mock_calls"):
+        return True
+    return not (experiment is None or isinstance(experiment, StandIn) or wandb_run.is_real(experiment))
+
+
+def or_stock(creates: bool) -> Callable[[F], F]:
+    """For a method of the logger. ``creates``: it would open the run, and so may be the one to find a mock."""
+
+    def decorate(method: F) -> F:
+        @functools.wraps(method)
+        def call(logger: Any, *args: Any, **kwargs: Any) -> Any:
+            if logger._has_session(creates):
+                return method(logger, *args, **kwargs)
+            stock = getattr(logger._stock(), method.__name__)
+            return stock(*args, **kwargs) if isinstance(stock, types.MethodType) else stock  # else it is a property
+
+        return cast(F, call)
+
+    return decorate

@@ -1,0 +1,86 @@
+"""Keeps credentials out of all that we write: a run's config and files, pickles, the shared folder and reports.
+
+A credential that was given in ``settings=`` reaches a spawned worker in its environment, as ``WANDB_API_KEY`` would.
+"""
+
+import json
+import os
+import re
+from typing import Any
+
+from lightning_wandb_xla import nested
+from lightning_wandb_xla.upstream import wandb_service
+
+HIDDEN = "<hidden>"
+#: wandb's settings that hold a credential, and those that do if their URL has a password.
+_SECRETS = ("api_key", "azure_account_url_to_access_key", "x_extra_http_headers", "x_stats_open_metrics_http_headers")
+_URLS = ("base_url", "http_proxy", "https_proxy", "x_proxies")
+#: A shorter text may be an ordinary word of the user's, and is no key.
+_SHORTEST = 16
+
+_known: set[str] = set()
+
+
+def is_secret(name: object, value: Any) -> bool:
+    return bool(value) and (name in _SECRETS or (name in _URLS and "@" in str(value)))
+
+
+def given_settings(arguments: dict[str, Any]) -> dict[str, Any]:
+    """What ``wandb.init``'s ``settings`` argument sets, whether it is a dict or a ``wandb.Settings``."""
+    settings = nested.resolved(arguments.get("settings")) or {}
+    if isinstance(settings, dict):
+        return settings
+    return {name: getattr(settings, name) for name in settings.model_fields_set}
+
+
+def remember(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The credentials among ``wandb.init``'s arguments. From now on ``hide`` knows them."""
+    secrets = {name: value for name, value in given_settings(arguments).items() if is_secret(name, value)}
+    _known.update(text for text in nested.leaves(secrets) if isinstance(text, str))
+    return secrets
+
+
+def without(arguments: dict[str, Any]) -> dict[str, Any]:
+    """``wandb.init``'s arguments as they may be pickled."""
+    if secrets := remember(arguments):
+        public = {name: value for name, value in given_settings(arguments).items() if name not in secrets}
+        arguments = {**arguments, "settings": public}
+    return {name: value if name == "settings" else hide_in(value) for name, value in arguments.items()}
+
+
+def _secrets() -> list[str]:
+    _known.update(filter(None, (os.environ.get("WANDB_API_KEY"), wandb_service.key_in_use())))
+    return [secret for secret in list(_known) if len(secret) >= _SHORTEST]
+
+
+def hide(text: str) -> str:
+    for secret in _secrets():
+        text = text.replace(secret, HIDDEN)
+    return text
+
+
+def hide_in(value: Any) -> Any:
+    """The value itself if it holds no credential, so that its containers keep their types."""
+    secrets = _secrets()
+    if secrets and any(secret in text for text in nested.leaves(value) if isinstance(text, str) for secret in secrets):
+        return nested.map_leaves(value, lambda leaf: hide(leaf) if isinstance(leaf, str) else leaf)
+    return value
+
+
+def _variable(key: str) -> str:
+    return "LIGHTNING_WANDB_XLA_SETTINGS_" + re.sub(r"\W", "_", key)
+
+
+def offer_to_workers(key: str, arguments: dict[str, Any]) -> None:
+    if secrets := remember(arguments):
+        os.environ[_variable(key)] = json.dumps(secrets)
+
+
+def withdraw(key: str) -> None:
+    os.environ.pop(_variable(key), None)
+
+
+def received(key: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Undoes ``without``, in a worker."""
+    secrets = json.loads(os.environ.get(_variable(key), "{}"))
+    return {**arguments, "settings": {**given_settings(arguments), **secrets}} if secrets else arguments

@@ -1,0 +1,69 @@
+"""Which cores are running, and which have failed."""
+
+import os
+import traceback
+
+from lightning_wandb_xla import notices
+from lightning_wandb_xla.job import credentials
+from lightning_wandb_xla.job.folder import SharedFolder, is_alive
+
+#: Exceptions that stop training on purpose: Lightning's Tuner raises the first, and an Optuna trial the second.
+_CLEAN_STOPS = {"_TunerExitException", "TrialPruned"}
+
+
+def is_failure(error: BaseException | None) -> bool:
+    if error is None or _CLEAN_STOPS.intersection(kind.__name__ for kind in type(error).__mro__):
+        return False
+    return type(error) is not SystemExit or error.code not in (0, None)
+
+
+def arrive(folder: SharedFolder, ordinal: int) -> None:
+    if (earlier := folder.read(f"failure-{ordinal}")) and earlier[2] != os.getpid():  # in an earlier launch
+        folder.remove(f"failure-{ordinal}")
+    folder.post(f"running-{ordinal}", os.getpid())
+
+
+def depart(folder: SharedFolder, ordinal: int) -> None:
+    folder.remove(f"running-{ordinal}")
+
+
+def summary(error: BaseException) -> str:
+    """One line. ``str(error)`` may itself raise, which ``traceback`` allows for."""
+    text = "".join(traceback.format_exception_only(error)).strip().partition(":")[2]
+    return credentials.hide(f"{type(error).__name__}:{text}")[:500]
+
+
+def post(folder: SharedFolder, ordinal: int | None, error: BaseException) -> None:
+    name, who = ("launcher", "the launcher") if ordinal is None else (ordinal, f"core {ordinal}")
+    folder.post(f"failure-{name}", [f"{who}: {summary(error)}", _traceback(error), os.getpid()])
+
+
+def announce(ordinal: int, error: BaseException) -> None:
+    """The launcher prints it only when every other core has returned, which on a TPU they never do."""
+    notices.write(f"Core {ordinal} failed:\n{_traceback(error)}")
+
+
+def _traceback(error: BaseException) -> str:
+    return credentials.hide("".join(traceback.format_exception(error)))
+
+
+def _cores(folder: SharedFolder, alive: bool) -> list[str]:
+    return [name for name, pid in folder.read_all("running-").items() if is_alive(pid) == alive]
+
+
+def running(folder: SharedFolder) -> list[int]:
+    return [int(name.removeprefix("running-")) for name in _cores(folder, alive=True)]
+
+
+def any_raised(folder: SharedFolder) -> bool:
+    return bool(folder.read_all("failure-"))
+
+
+def found(folder: SharedFolder) -> list[list[str]]:
+    """A line and a traceback for each failure, cores first."""
+    killed = [[f"core {name.removeprefix('running-')}: its process died", ""] for name in _cores(folder, alive=False)]
+    return [*(note[:2] for note in folder.read_all("failure-").values()), *killed]
+
+
+def clear(folder: SharedFolder) -> None:
+    folder.remove(*folder.read_all("failure-"), *_cores(folder, alive=False))

@@ -1,0 +1,127 @@
+"""Tells the other cores which run the writer has opened.
+
+On one host the shared folder carries it. Across hosts it takes the process group's store or, on XLA, one collective as
+a stage begins. Nothing here runs inside the training loop.
+"""
+
+import itertools
+import json
+import zlib
+from typing import Any, NamedTuple
+
+from lightning_wandb_xla import deadline
+from lightning_wandb_xla.job.folder import SharedFolder
+from lightning_wandb_xla.job.handle import Details, Handle
+from lightning_wandb_xla.ranks import cores
+from lightning_wandb_xla.ranks.cores import Core
+from lightning_wandb_xla.upstream import torch, wandb_run, xla
+
+#: Longer than ``wandb.init`` may take.
+DEADLINE = 100.0
+#: For a core that merely asks for the run's id; the writer may have no logger at all.
+ASK_DEADLINE = 20.0
+
+_exchanges = itertools.count()
+
+
+class Message(NamedTuple):
+    """From the writer to every core, as a stage begins. The first two are a ``Handle`` and its ``Details``."""
+
+    handle: Any = None
+    details: Any = None
+    folder: str = ""
+    host: int = 0
+    #: Why the writer could not open the run.
+    error: str | None = None
+
+
+def exchange(message: Message, core: Core) -> Message:
+    """Every core calls this, and gets what ordinal 0 gave."""
+    data: bytes | None = _encode(message) if core.ordinal == 0 else b""
+    if cores.thread_core():
+        data = xla.gather(data or b"")[0]  # even with nothing to say: it makes this host's folder ready to read
+    elif torch.in_process_group():
+        name = f"stage-{next(_exchanges)}"
+        if data:
+            torch.store_set(name, data)
+        else:
+            data = deadline.poll(lambda: torch.store_get(name), DEADLINE)
+    return _decode(data)
+
+
+def _encode(message: Message) -> bytes:
+    return zlib.compress(json.dumps(message).encode(), 1)
+
+
+def _decode(data: bytes | None) -> Message:
+    return Message(*json.loads(zlib.decompress(data))) if data else Message()
+
+
+class Directory:
+    """Where one process looks up one run, and enters it for the others.
+
+    ``number`` counts the loggers that this process has constructed. Under torchrun it is all that two ranks share.
+    """
+
+    def __init__(self, folder: SharedFolder, number: int | None = None, run: wandb_run.Run = None) -> None:
+        self._folder, self._number = folder, number
+        self._inherited = run  # a forked child reads the parent's run as it was, and only if it is asked
+        self._details: Details | None = None
+        self._expected: bool | None = None  # another core is creating the run now; False once we have waited
+
+    def publish(self, handle: Handle, details: Details) -> None:
+        self.share(details)
+        self._folder.post("run", handle)
+        if self._number is not None and torch.in_process_group():
+            torch.store_set(f"logger-{self._number}", _encode(Message(handle, details)))
+
+    def share(self, details: Details) -> bool:
+        """Whether the other processes of this host can now read them."""
+        if details == self._details and self._folder.is_readable("details"):
+            return True
+        self._details = details
+        return self._folder.post("details", details)
+
+    def pass_on(self, handle: Handle, details: Details) -> None:
+        """On a host that is not the writer's, for its launcher."""
+        self.share(details)
+        self._folder.post("told", handle)
+
+    def learn(self, details: Details | None) -> None:
+        """With None, the folder has newer ones."""
+        self._details, self._inherited = details, None
+
+    def inherit(self, parents: "Directory") -> None:
+        self._details, self._inherited = parents._details, parents._inherited
+
+    def withdraw(self) -> None:
+        self._folder.remove("run", "told", "details", "finished", "dead")
+        self._expected = False
+        self.learn(None)
+
+    def expect(self, core: Core | None) -> None:
+        """Have the next look-up wait for the writer, if what that publishes will reach this core."""
+        if self._expected is None and core is not None and core.ordinal != 0 and core.world not in (1, None):
+            reaches = not cores.on_several_hosts(core) if cores.thread_core() else torch.in_process_group()
+            self._expected = reaches or None
+
+    def handle(self, wait: bool) -> Handle | None:
+        wait = wait and bool(self._expected)
+        found = deadline.poll(self._look, ASK_DEADLINE if wait else 0)
+        if wait:
+            self._expected = False
+        return found and Handle(*found)
+
+    def _look(self) -> Any:
+        found = self._folder.read("run") or self._folder.read("told")
+        if found is None and self._expected and self._number is not None and torch.in_process_group():
+            found, details, *_ = _decode(torch.store_get(f"logger-{self._number}"))
+            self.learn(details and Details(*details))
+        return found
+
+    def details(self) -> Details | None:
+        if self._details is None and self._inherited is not None:
+            self._details = Details.of(self._inherited)
+        elif self._details is None and (found := self._folder.read("details")):
+            self._details = Details(*found)
+        return self._details

@@ -1,0 +1,161 @@
+"""SIGTERM and Ctrl-C.
+
+On SIGTERM we save what we can under a deadline, then do exactly what the earlier handler would have done. We never turn
+a graceful stop into a kill, and a SIGTERM never cuts short a shutdown that keeps to its deadline. Python lets only the
+main thread install a handler, so a logger that is constructed inside a PJRT thread has none.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.process import BaseProcess
+from types import FrameType
+
+from lightning_wandb_xla import deadline
+from lightning_wandb_xla.upstream import python
+
+FLUSH_DEADLINE = 5.0
+WORKER_DEADLINE = 10.0
+FINISH_DEADLINE = 8.0
+
+Action = Callable[[], None]
+
+
+class _Shutdown:
+    """Whether the main thread is ending a run, and so must not be interrupted by the end of the process."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._depth, self._is_postponed, self._is_overdue = 0, False, False
+
+    @contextlib.contextmanager
+    def protected(self) -> Iterator[None]:
+        counts = _in_main_thread()
+        self._depth += counts
+        try:
+            yield
+        finally:
+            self._depth -= counts
+            if counts and self._is_postponed and not self._depth:
+                self._is_postponed = False
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    def postpones(self, seconds: float | None) -> bool:
+        """If so, the signal comes again when the shutdown is over, or after ``seconds``."""
+        if not self._depth or self._is_overdue:
+            return False
+        if not self._is_postponed and seconds is not None:
+            deadline.start(lambda: self._remind(seconds))
+        self._is_postponed = True
+        return True
+
+    def _remind(self, seconds: float) -> None:
+        if not deadline.poll(lambda: not self._is_postponed, seconds):
+            self._is_overdue = True
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+_shutdown = _Shutdown()
+protected = _shutdown.protected
+os.register_at_fork(after_in_child=_shutdown.reset)
+
+
+class _OnTerm:
+    def __init__(self, is_needed: Callable[[], object], flush: Action, finish: Action, exit: Action) -> None:
+        self.earlier = signal.getsignal(signal.SIGTERM)
+        self._is_needed, self._flush, self._finish, self._exit = is_needed, flush, finish, exit
+        self._pid, self._is_running = os.getpid(), False
+
+    def __call__(self, signum: int, frame: FrameType | None) -> None:
+        # Lightning and others call the handler that they replaced, but would not have taken the default action.
+        # The kernel does not take it for process 1.
+        fatal = self.earlier == signal.SIG_DFL and signal.getsignal(signum) is self and os.getpid() != 1
+        # A pool ends its workers with SIGTERM when their work is done, which is no preemption.
+        done = fatal and python.is_idle_pool_worker(frame)
+        if fatal and (self._is_running or _shutdown.postpones(None if done else FINISH_DEADLINE)):
+            return
+        try:
+            if os.getpid() == self._pid and self._is_needed() and not self._is_running:
+                self._save(fatal, done)
+        finally:
+            if fatal:
+                signal.signal(signum, signal.SIG_DFL)
+                os.kill(os.getpid(), signum)
+        if callable(self.earlier):
+            self.earlier(signum, frame)
+
+    def _save(self, fatal: bool, done: bool) -> None:
+        self._is_running = True
+        try:
+            if done:
+                return self._exit()
+            _within(FLUSH_DEADLINE, self._flush, fatal)
+            if fatal:
+                _within(WORKER_DEADLINE + 1, lambda: _stop(multiprocessing.active_children()), fatal)
+                _within(FINISH_DEADLINE + 3, self._finish, fatal)
+        finally:
+            self._is_running = fatal
+
+
+def _within(seconds: float, work: Action, fatal: bool) -> None:
+    """In another thread, since the signal may have interrupted this one while it held a lock that ``work`` needs."""
+    task, end = deadline.start(work), time.monotonic() + seconds
+    while not task.done() and time.monotonic() < end:
+        # Other handlers raise in here, such as torch's when a DataLoader worker dies. If we are dying, no one cares.
+        with contextlib.suppress(BaseException if fatal else ()):  # type: ignore[arg-type]
+            time.sleep(0.01)
+
+
+def _stop(workers: Sequence[BaseProcess]) -> None:
+    for worker in workers:
+        worker.terminate()
+    deadline.poll(lambda: not any(worker.is_alive() for worker in workers), WORKER_DEADLINE)
+    for worker in workers:
+        worker.kill()
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def install(is_needed: Callable[[], object], flush: Action, finish: Action, exit: Action) -> None:
+    """``flush`` runs on every SIGTERM, and ``finish`` only when the process is about to die of it.
+
+    In a pool's worker that has no task, ``exit`` runs in their place.
+    """
+    current = signal.getsignal(signal.SIGTERM)  # None: set by C code, which we could not call
+    if _in_main_thread() and current not in (None, signal.SIG_IGN) and not isinstance(current, _OnTerm):
+        signal.signal(signal.SIGTERM, _OnTerm(is_needed, flush, finish, exit))
+
+
+def uninstall() -> None:
+    if _in_main_thread() and isinstance(current := signal.getsignal(signal.SIGTERM), _OnTerm):
+        signal.signal(signal.SIGTERM, current.earlier)
+
+
+@contextlib.contextmanager
+def interrupt_stops_workers() -> Iterator[None]:
+    """Ctrl-C reaches no PJRT thread, and torch-xla's launcher would wait for them to train to the end."""
+    if not _in_main_thread() or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    others, pid = set(multiprocessing.active_children()), os.getpid()
+
+    def interrupt(signum: int, frame: FrameType | None) -> None:
+        if os.getpid() == pid:
+            workers = [child for child in multiprocessing.active_children() if child not in others]
+            deadline.start(lambda: _stop(workers))
+        raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        # Also after Lightning has set it to "ignore", which in a launcher it never undoes.
+        signal.signal(signal.SIGINT, signal.default_int_handler)

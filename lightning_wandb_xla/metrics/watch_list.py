@@ -1,0 +1,91 @@
+"""The models that one logger watches in this process, and how they travel with it."""
+
+import dataclasses
+import os
+from typing import Any
+
+from torch import nn
+
+from lightning_wandb_xla.metrics import steps
+from lightning_wandb_xla.metrics.watch import KINDS, Context, Watch, Watcher
+from lightning_wandb_xla.ranks import cores, ownership
+from lightning_wandb_xla.upstream import lightning
+
+
+def check(log: str | None, log_freq: int) -> None:
+    if log not in KINDS:
+        raise ValueError(f"Cannot watch {log!r}. Use 'gradients', 'parameters', 'all' or None.")
+    if not isinstance(log_freq, int) or log_freq < 1:
+        raise ValueError(f"The watch frequency counts optimizer steps, so it must be 1 or more, not {log_freq!r}.")
+
+
+class WatchList:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._watchers: list[Watcher] = []
+        self._is_listening = False
+
+    def listen(self, on: bool) -> None:
+        """Off while the logger has no run to write to, so that torch's optimizers are left alone."""
+        self._is_listening = on
+        for watcher in list(self._watchers):
+            (steps.listen if on else steps.forget)(watcher)
+
+    def of_this_core(self) -> list[Watcher]:
+        """PJRT threads share the list, and each has a copy of the model."""
+        core = cores.thread_core()
+        return [one for one in list(self._watchers) if one.core in (None, core) and one.model is not None]
+
+    def add(self, model: nn.Module, log: str | None, log_freq: int, log_graph: bool, everywhere: bool = False) -> None:
+        """Watch a model, or change how it is watched. ``everywhere``: every core is known to make this call."""
+        check(log, log_freq)
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"watch() takes a torch.nn.Module, not {type(model).__name__}.")
+        trainer, model = lightning.trainer_of(model), lightning.unwrapped(model)
+        ownership.claim(model)
+        mine, core = [one for one in self._watchers if one.core in (None, cores.thread_core())], self._context.core()
+        following = max((one.index + 1 for one in mine), default=0)
+        index = next((one.index for one in mine if one.model is model), following)
+        self.remove([model])
+        if core is not None:
+            self._context.folder.post(f"watch-{index}-{core.ordinal}")
+        is_known = everywhere or core is None or core.world == 1
+        watch = Watch(KINDS[log], log_freq, log_graph, index, is_known or None)
+        self._start(model, watch, os.getpid()).follow(trainer)
+
+    def _start(self, model: nn.Module, watch: Watch, source: object) -> Watcher:
+        self._watchers.append(watcher := Watcher(self._context, model, watch, source))
+        if self._is_listening:
+            steps.listen(watcher)
+        return watcher
+
+    def remove(self, models: list[Any] | None) -> None:
+        for watcher in self.of_this_core():
+            if models is None or watcher.model in map(lightning.unwrapped, models):
+                watcher.stop()
+                steps.forget(watcher)
+
+    def warn_if_unused(self) -> None:
+        mine = self.of_this_core()
+        if {one.index for one in mine if one.has_missed_training()} - {one.index for one in mine if one.has_stepped}:
+            self._context.once(
+                "watch unused",
+                "watch() logged nothing for a model, since no torch optimizer that holds its parameters took a step. If"
+                " the optimizer holds copies of the weights, keep the model's own gradients until after its step.",
+            )
+
+    def as_data(self, copy: object) -> list[tuple[nn.Module | None, dict[str, Any]]]:
+        """What a logger takes along. ``copy`` is what ``restore`` gave it, or None if it is no copy."""
+        found = [one for one in self.of_this_core() if one.source in (copy, os.getpid())]
+        found = found if copy else [one for one in self.of_this_core() if isinstance(one.source, int)]
+        return [(one.model, dataclasses.asdict(one.watch)) for one in found]
+
+    def restore(self, data: list[tuple[nn.Module, dict[str, Any]]]) -> object:
+        """The models may still be empty shells, since they may hold the logger that is being unpickled."""
+        for watcher in [one for one in list(self._watchers) if one.model is None and one.core == cores.thread_core()]:
+            steps.forget(watcher)  # or each deepcopy of the logger would leave one behind
+            self._watchers.remove(watcher)
+        copy = object()
+        for model, watch in data:
+            self._start(model, Watch(**watch), copy)
+        return copy

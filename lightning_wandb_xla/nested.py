@@ -1,0 +1,45 @@
+"""The one walk over nested containers."""
+
+import collections
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+_SEQUENCES = (list, set, frozenset, collections.deque)
+
+
+def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
+    """A copy made of plain dicts, lists and tuples, with ``function`` applied to all else that it holds.
+
+    >>> map_leaves(collections.OrderedDict(a=(1, {2})), str)
+    {'a': ('1', ['2'])}
+    """
+    value = resolved(value)
+    if isinstance(value, Mapping):
+        return {key: map_leaves(item, function) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map_leaves(item, function) for item in value)
+    if isinstance(value, _SEQUENCES):
+        return [map_leaves(item, function) for item in value]
+    # wandb's own dataclasses, such as a chart, mean more to it than their fields do.
+    if dataclasses.is_dataclass(type(value)) and not type(value).__module__.startswith("wandb."):
+        return {field.name: map_leaves(getattr(value, field.name), function) for field in dataclasses.fields(value)}
+    return function(value)
+
+
+def leaves(value: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(value, found.append)
+    return found
+
+
+def resolved(value: Any) -> Any:
+    """An OmegaConf container as plain data, with its interpolations filled in. Anything else is left alone."""
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf is None or not omegaconf.OmegaConf.is_config(value):
+        return value
+    try:
+        return omegaconf.OmegaConf.to_container(value, resolve=True)
+    except omegaconf.errors.OmegaConfBaseException:  # the script may never read the one value that is wrong
+        return omegaconf.OmegaConf.to_container(value)

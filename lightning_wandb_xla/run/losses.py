@@ -1,0 +1,44 @@
+"""Counts the rows that did not reach the run, and tells the user how many and why."""
+
+import collections
+import os
+import threading
+
+from lightning_wandb_xla.job.folder import SharedFolder
+from lightning_wandb_xla.notices import Once, say
+
+KEY = "lost_rows"
+
+
+class Losses:
+    """Those of one process."""
+
+    def __init__(self, folder: SharedFolder) -> None:
+        self._folder, self._once = folder, Once()
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._reported: dict[str, int] = {}
+        self._lock = threading.Lock()
+
+    def add(self, cause: str, rows: int = 1, warn: bool = True) -> None:
+        """``cause`` follows the word "because". Its details go in brackets."""
+        if rows:
+            kind = cause.partition(" (")[0]
+            with self._lock:
+                self._counts[kind] += rows
+            if warn:
+                self._once(kind, f"Rows are being lost because {cause}. The run's {KEY!r} will count them.")
+
+    def report(self, waiting: int = 0) -> None:
+        """Say the count if it has changed. ``waiting`` rows are lost if this process ends now."""
+        with self._lock:
+            counts = dict(+collections.Counter({**self._counts, "wandb or the device had stopped answering": waiting}))
+        if counts != self._reported:
+            self._reported = counts
+            self._folder.post(f"lost-{os.getpid()}", sum(counts.values()))
+            if counts:
+                causes = "; ".join(f"{count} because {cause}" for cause, count in counts.items())
+                say(f"Rows that did not reach the run: {causes}.")
+
+    def of_all_processes(self) -> int:
+        """As they have reported."""
+        return sum(self._folder.read_all("lost-").values())

@@ -1,0 +1,155 @@
+"""The live parts behind one logger in one process. A forked child gets new ones."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from lightning_wandb_xla import deadline
+from lightning_wandb_xla.job import failures
+from lightning_wandb_xla.job.folder import SharedFolder
+from lightning_wandb_xla.metrics import per_core, steps
+from lightning_wandb_xla.metrics.alone import PendingKeys
+from lightning_wandb_xla.metrics.recorder import Recorder
+from lightning_wandb_xla.notices import Once
+from lightning_wandb_xla.ranks.cores import Core
+from lightning_wandb_xla.run import losses, report, sender
+from lightning_wandb_xla.run.connection import Connection
+from lightning_wandb_xla.run.losses import Losses
+from lightning_wandb_xla.run.models import Uploads
+from lightning_wandb_xla.run.rows import Row
+from lightning_wandb_xla.run.sender import Sender
+
+TICK = 0.5
+
+
+class Parts:
+    """Carries rows from this process's cores to its connection. It decides nothing of roles or endings."""
+
+    def __init__(self, folder: SharedFolder, once: Once, defer: Callable[[], bool]) -> None:
+        self._folder, self._once = folder, once
+        self.losses = Losses(folder)
+        self.sender = Sender(self.losses.add)
+        self.pending_keys = PendingKeys(folder, once)
+        self.recorder = Recorder(self.sender, self.pending_keys, once, defer)
+        self.uploads = Uploads(folder, once)
+        self.connection: Connection | None = None
+        self._sources: dict[int, per_core.Source] = {}
+        self._collects: SharedFolder | None = None
+        self._shown: list[list[str]] = []
+        self._showing, self._collecting = threading.Lock(), threading.Lock()
+        self._closed = threading.Event()
+        self._ticker: Any = None
+
+    def connect(self, connection: Connection) -> None:
+        self.connection = connection
+        # Not on the sender's thread: that one may be reading from a core that hangs.
+        self._ticker = deadline.start(self._keep_ticking)
+
+    def _keep_ticking(self) -> None:
+        while not self._closed.wait(TICK):
+            with self._once.trying("update the run in the background"):
+                self.tick()
+
+    def tick(self) -> None:
+        self.show_failures()
+        self.collect()
+        self.pending_keys.check(all_have_left=False)
+        if (connection := self.connection) is not None:
+            self.uploads.upload(connection, [])
+
+    def call(self, what: str, work: Callable[[Any], object]) -> None:
+        """Do ``work(run)`` if the run can be reached. A fault costs a warning."""
+        if (connection := self.connection) is not None and connection.is_live and not connection.is_frozen:
+            with self._once.trying(what):
+                connection.call(functools.partial(work, connection.run))
+
+    def show_failures(self) -> None:
+        with self._showing:
+            if self.connection is not None and (found := failures.found(self._folder)) != self._shown:
+                self._shown = found
+                self.call("show the failure on the run", lambda run: report.show(run, found))
+
+    def upload_checkpoints(self, final: bool) -> None:
+        if (connection := self.connection) is not None:
+            self.uploads.upload_all(connection, final)
+
+    # Each core's own values
+
+    def source(self, ordinal: int) -> per_core.Source:
+        if ordinal not in self._sources:
+            self._sources[ordinal] = per_core.Source(self._folder, ordinal)
+            steps.listen(self._sources[ordinal])
+        return self._sources[ordinal]
+
+    def collect_from(self, folder: SharedFolder) -> None:
+        self._collects = folder
+        folder.post(per_core.COLLECTOR)
+
+    def collect(self) -> None:
+        if self._collects is not None and (connection := self.connection) is not None:
+
+            def write(row: Row) -> None:
+                self.sender.put(functools.partial(connection.add, row))
+
+            with self._collecting:
+                per_core.collect(self._collects, write)
+
+    def collect_the_rest(self, ordinal: int, wait: bool) -> None:
+        if self._collects is not None:
+            if wait:
+                per_core.wait_for_others(self._collects, ordinal)
+            self.collect()
+            self.flush()
+
+    # Leaving
+
+    def release(self, core: Core, has_failed: bool) -> None:
+        """The calling core is done: give up whatever it still holds. Raises if its last graph fails on the device."""
+        try:
+            # After an exception the other cores would not join a sync. Otherwise they hold the same, and will.
+            if not has_failed or core.world == 1:
+                self.recorder.compute_the_rest()
+        finally:
+            self.losses.add("their step had not run when the core stopped", self.recorder.drop_the_rest())
+            if source := self._sources.get(core.ordinal):
+                self.sender.flush()
+                cause = "this rank does not share the writer's temporary folder, which per_core needs"
+                self.losses.add(cause, source.take_back())
+
+    def flush(self) -> None:
+        """Return once wandb's service has every row that is ready, or at a deadline. Any thread may call it."""
+        connection = self.connection
+        if connection is not None and not self._closed.is_set():
+            self.sender.put(connection.add_the_rest, rows=0)
+        if not self.sender.flush():
+            self._once("stuck", "wandb or the device has stopped answering, so the last rows may be lost.")
+        if connection is not None:
+            connection.acknowledge()
+
+    def report_losses(self) -> None:
+        self.losses.report(self.sender.waiting_rows)
+
+    def close(self) -> None:
+        """The last writes. After this the connection is the caller's to end."""
+        try:
+            self.upload_checkpoints(final=True)
+            self.collect()
+            self.flush()
+            self.show_failures()
+        finally:
+            self.stop()
+        self.report_losses()
+        if lost := self.losses.of_all_processes():
+            self.call("count the lost rows", lambda run: run.summary.update({losses.KEY: lost}))
+
+    def stop(self) -> None:
+        self._closed.set()
+        self.sender.close()
+        self.forget_steps()
+        if self._ticker is not None:
+            deadline.wait(self._ticker, sender.DEADLINE)
+
+    def forget_steps(self) -> None:
+        for source in self._sources.values():
+            steps.forget(source)

@@ -1,0 +1,115 @@
+"""When does the run end, and with which state?
+
+One process ends it, on the first of these: ``finish()``, ``wandb.finish()`` or ``wandb.teardown()``; the end of a
+``with`` block; a SIGTERM that would kill the process; the process's exit. ``exit_code`` gives the state. A run that the
+user started is left for the user to finish.
+
+::
+
+    NOT_CREATED --> OPEN --> ENDING --> FINISHED
+         ^                     |
+         +----- SET_ASIDE <----+
+
+A run is set aside when later loggers have taken its place. It is finished on W&B, and opened again by the next write.
+"""
+
+import enum
+from typing import Any, NamedTuple
+
+from lightning_wandb_xla.job.handle import Handle
+
+
+class Phase(enum.Enum):
+    NOT_CREATED, OPEN, ENDING, SET_ASIDE, FINISHED = range(5)
+
+
+class Ender(enum.Enum):
+    """Who ends the run."""
+
+    THIS_PROCESS, ANOTHER_PROCESS, USER = range(3)
+
+
+class Writer(enum.Enum):
+    """Who writes what this process logs while it is no core."""
+
+    THIS_PROCESS, ANOTHER_PROCESS, UNKNOWN = range(3)
+
+
+class State(NamedTuple):
+    phase: Phase = Phase.NOT_CREATED
+    ender: Ender = Ender.ANOTHER_PROCESS
+    writer: Writer = Writer.THIS_PROCESS
+    handle: Handle | None = None
+    #: The run existed before any worker did, so every core has its handle without being told.
+    predates_workers: bool = False
+
+    @property
+    def is_over(self) -> bool:
+        return self.phase is Phase.FINISHED or self.phase is Phase.ENDING
+
+    @property
+    def ends_here(self) -> bool:
+        return self.ender is not Ender.ANOTHER_PROCESS
+
+
+class Event(enum.Enum):
+    OPENED = "this process has created the run, or attached to it"
+    ADOPTED = "this process has taken the user's own run"
+    LEARNED = "another process has opened the run"
+    OPENED_BEFORE_LAUNCH = "the constructor has opened the run, in a process that is no core"
+    END_BEGAN = "the process that ends the run has begun to"
+    ENDED = "it has finished the run for good"
+    SET_ASIDE = "it has finished the run for now"
+    REOPENED = "a run that was set aside is needed again"
+    GAVE_UP = "the run has ended in another process, or could not be created"
+    CLAIMED = "this process is to end the run"
+    HANDED_OVER = "another process is to end the run"
+    FORKED = "this process is a new fork"
+    SPLIT_OFF = "this process seemed to be part of a job, but is a job of its own"
+    WRITES = "no other process will write"
+    MAY_HAVE_PEERS = "another launcher may be about to create the run"
+    OTHER_WRITES = "another process writes"
+
+
+_NEW, _OPEN, _ENDING, _ASIDE, _FINISHED = list(Phase)
+_ANY = {phase: phase for phase in Phase}
+
+#: For each event: the phase that each possible phase leads to, and what else changes.
+TABLE: dict[Event, tuple[dict[Phase, Phase], dict[str, Any]]] = {
+    Event.OPENED: ({_NEW: _OPEN, _OPEN: _OPEN}, {}),  # already open if we attach
+    Event.ADOPTED: ({_NEW: _OPEN}, {"ender": Ender.USER}),
+    Event.LEARNED: ({**_ANY, _NEW: _OPEN}, {}),  # a rank may hear of a run that it has already left
+    Event.OPENED_BEFORE_LAUNCH: (_ANY, {"predates_workers": True}),
+    Event.END_BEGAN: ({_NEW: _ENDING, _OPEN: _ENDING, _ASIDE: _ENDING}, {}),
+    Event.ENDED: ({_ENDING: _FINISHED}, {}),
+    Event.SET_ASIDE: ({_ENDING: _ASIDE}, {}),
+    Event.REOPENED: ({_ASIDE: _NEW}, {"handle": None, "predates_workers": False}),
+    Event.GAVE_UP: ({**dict.fromkeys(Phase, _FINISHED), _ENDING: _ENDING}, {}),
+    Event.CLAIMED: (_ANY, {"ender": Ender.THIS_PROCESS}),
+    Event.HANDED_OVER: (_ANY, {"ender": Ender.ANOTHER_PROCESS}),
+    # The thread that was ending the run is not in the child, and only the parent may open it again.
+    Event.FORKED: (
+        {**_ANY, _ENDING: _FINISHED, _ASIDE: _FINISHED},
+        {"ender": Ender.ANOTHER_PROCESS, "writer": Writer.THIS_PROCESS},
+    ),
+    Event.SPLIT_OFF: ({**_ANY, _OPEN: _NEW}, {"ender": Ender.THIS_PROCESS, "handle": None}),
+    Event.WRITES: (_ANY, {"writer": Writer.THIS_PROCESS}),
+    Event.MAY_HAVE_PEERS: (_ANY, {"writer": Writer.UNKNOWN}),
+    Event.OTHER_WRITES: (_ANY, {"writer": Writer.ANOTHER_PROCESS}),
+}
+
+
+def after(state: State, event: Event, handle: Handle | None = None) -> State:
+    """``handle`` comes with the events that bring news of the run."""
+    phases, changes = TABLE[event]
+    if state.phase not in phases or (event is Event.END_BEGAN and not state.ends_here):
+        raise AssertionError(f"A bug in lightning_wandb_xla: {event.name} cannot follow {state}.")
+    return state._replace(**{"phase": phases[state.phase], "handle": handle or state.handle, **changes})
+
+
+def exit_code(asked: int | None, has_failed: bool) -> int:
+    """``asked`` is from ``finish(exit_code)``, from the script's ``sys.exit``, or 143 after SIGTERM.
+
+    ``has_failed``: in the last stage, a core or the launcher raised or was killed, even if the script caught that.
+    """
+    return int(has_failed) if asked is None else asked

@@ -1,0 +1,147 @@
+"""Every patch that the package makes. The feature that needs one applies it, and gives the replacement.
+
+``docs/patches.rst`` shows this list, and ``tests/test_upstream.py`` fails when upstream changes a target.
+"""
+
+from lightning_wandb_xla.upstream.patching import Patch, Scope
+
+
+def _in(packages: tuple[str, ...], *modules: str) -> tuple[str, ...]:
+    return tuple(f"{package}.{module}" for package in packages for module in modules)
+
+
+TRAINERS = ("lightning.pytorch", "pytorch_lightning")
+FABRICS = ("lightning.fabric", "lightning_fabric")
+_LOGGING = "trainer.connectors.logger_connector"
+_RUN, _SOCKET = ("wandb.sdk.wandb_run",), ("wandb.sdk.interface.interface_sock",)
+
+# Lightning. These outlast the run, since a later stage with a finished logger must still agree with the other ranks.
+TRAINER_STAGE = Patch(
+    _in(TRAINERS, "trainer.call"),
+    "_call_and_handle_interrupt",
+    Scope.LOGGER,
+    "No hook runs in the launcher before workers start, or in a worker that fails.",
+)
+FABRIC_LAUNCH = Patch(
+    _in(FABRICS, "fabric"), "Fabric._wrap_and_launch", Scope.LOGGER, "Fabric has no hook for a launch or its failure."
+)
+RANKS_KNOWN = Patch(
+    _in(TRAINERS, "trainer.connectors.data_connector"),
+    "_DataConnector.prepare_data",
+    Scope.LOGGER,
+    "No hook runs on every rank before prepare_data, which may need the run.",
+)
+CHECKPOINT = Patch(
+    _in(TRAINERS, "trainer.connectors.checkpoint_connector"),
+    "_CheckpointConnector.dump_checkpoint",
+    Scope.LOGGER,
+    "on_save_checkpoint is skipped for weights-only checkpoints, which would not name their run.",
+)
+LOG_METRICS = Patch(
+    _in(TRAINERS, f"{_LOGGING}.logger_connector"),
+    "_LoggerConnector.log_metrics",
+    Scope.LOGGER,
+    "The Trainer reads each metric from the device before a logger sees it.",
+)
+UNSYNCED = Patch(
+    _in(TRAINERS, f"{_LOGGING}.result"),
+    "_ResultCollection.update_metrics",
+    Scope.LOGGER,
+    "Lightning keeps only a metric's synced value, and per_core needs each core's own.",
+)
+
+# Lightning and Python, in an XLA worker.
+RANK_WRITE = Patch(
+    _in(TRAINERS + FABRICS, "strategies.xla", "strategies.xla_fsdp"),
+    "rank_zero_only",
+    Scope.WORKER,
+    "Each PJRT thread overwrites its sibling's rank.",
+)
+LOCAL_RANK = Patch(
+    _in(TRAINERS + FABRICS, "strategies.xla"),
+    "XLAStrategy.local_rank",
+    Scope.WORKER,
+    "The launcher asks a strategy that never ran, and gets any core's results.",
+)
+FSDP_LOCAL_RANK = Patch(
+    _in(FABRICS, "strategies.xla_fsdp"), "XLAFSDPStrategy.local_rank", Scope.WORKER, LOCAL_RANK.reason
+)
+RESULTS = Patch(
+    _in(TRAINERS, "strategies.launchers.xla"),
+    "_XLALauncher._collect_rank_zero_results",
+    Scope.WORKER,
+    "With PJRT threads, the launcher gets untrained weights.",
+)
+LOADERS = Patch(
+    _in(TRAINERS, "trainer.connectors.data_connector") + _in(FABRICS, "fabric"),
+    "_replace_dunder_methods",
+    Scope.WORKER,
+    "Two PJRT threads fail at random when they build their DataLoaders together.",
+)
+THREAD_START = Patch(("threading",), "Thread.start", Scope.WORKER, "A thread does not know which core started it.")
+FORK = Patch(
+    ("os",),
+    "fork",
+    Scope.WORKER,
+    "From Python 3.12, filelock fails forks that overlap, and the core then waits for its DataLoader for ever.",
+)
+
+# torch-xla
+CORE_START = Patch(
+    ("torch_xla._internal.pjrt",), "_SpawnFn.__call__", Scope.WORKER, "No hook runs in a core before the user's code."
+)
+SYNC = Patch(
+    ("torch_xla",),
+    "_XLAC._xla_step_marker",
+    Scope.RUN,
+    "A sync reuses the buffer of a tensor that was changed in place, and its error may go to another thread.",
+)
+PARTIAL_SYNC = Patch(("torch_xla",), "_XLAC._xla_sync_multi", Scope.RUN, SYNC.reason)
+
+# wandb
+GLOBALS = Patch(
+    ("wandb",), "__getattr__", Scope.RUN, "wandb.run, wandb.log and the like are the same for every thread."
+)
+SET_GLOBALS = Patch(
+    ("wandb.sdk.lib.module",), "set_global", Scope.RUN, "Attaching would hand the run to the sibling thread too."
+)
+UNSET_GLOBALS = Patch(
+    ("wandb.sdk.lib.module",), "unset_globals", Scope.RUN, "The end of another run would hide the logger's."
+)
+INIT = Patch(("wandb",), "init", Scope.RUN, "A later wandb.init() ignores its arguments, or ends the logger's run.")
+TEARDOWN = Patch(("wandb",), "teardown", Scope.RUN, "It would end the service while rows are on their way.")
+
+# wandb and Python, on the logger's own run and on the console's streams.
+RUN_LOG = Patch(_RUN, "Run.log", Scope.RUN, "Direct rows must keep their place among the logger's.")
+RUN_WATCH = Patch(_RUN, "Run.watch", Scope.RUN, "wandb's own runs graphs on one core alone.")
+RUN_UNWATCH = Patch(_RUN, "Run.unwatch", Scope.RUN, "It would not find what we watch.")
+RUN_FINISH = Patch(_RUN, "Run._finish", Scope.RUN, "A worker that finishes the run hangs the launcher.")
+DISABLED_FINISH = Patch(_RUN, "Run.finish", Scope.RUN, "A disabled run ends without telling us.")
+PUBLISH = Patch(
+    _SOCKET,
+    "InterfaceSock._publish",
+    Scope.RUN,
+    "It blocks on a frozen service, raises on a dead one, and would let the summary overtake rows.",
+)
+DELIVER = Patch(
+    _SOCKET, "InterfaceSock._deliver", Scope.RUN, "It blocks on a frozen service, and would miss queued rows."
+)
+CONSOLE = Patch(
+    ("sys",), "stdout.write", Scope.RUN, "In a worker, wandb would capture every core's output. So too for stderr."
+)
+
+# Accelerate
+ENVIRONMENT = Patch(
+    ("accelerate.utils.environment",),
+    "clear_environment",
+    Scope.LOGGER,
+    "Accelerate empties os.environ under the sibling thread.",
+)
+INIT_TRACKERS = Patch(
+    ("accelerate.accelerator",),
+    "Accelerator.init_trackers",
+    Scope.LOGGER,
+    "A tracker object is not given the project's name or init_kwargs.",
+)
+
+ALL = [value for value in list(globals().values()) if isinstance(value, Patch)]

@@ -1,0 +1,136 @@
+"""Private names of wandb's process-wide state: its settings, its login and its service."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import wandb
+
+from lightning_wandb_xla.upstream import wandb_globals
+
+_sdk: Any = wandb.sdk  # type: ignore[attr-defined]
+#: ``wandb.init``, even while a test has replaced that.
+OWN_INIT = _sdk.wandb_init.init
+_VARIABLE = "WANDB_SERVICE"
+_addresses: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+_inherited: list[object] = []
+
+
+def settings() -> Any:
+    return _sdk.wandb_setup.singleton().settings
+
+
+def ambient_mode() -> str:
+    """The mode of a run that names none. wandb reads ``WANDB_MODE`` once a process, and would miss a later change."""
+    mode, variable = settings().mode, os.environ.get("WANDB_MODE")
+    seen = _sdk.wandb_setup.singleton()._settings_environ or {}
+    return mode if seen.get("WANDB_MODE") == variable else variable or "online"
+
+
+@contextlib.contextmanager
+def outside_the_sweep() -> Iterator[None]:
+    """Inside a sweep, ``wandb.init`` ignores the id that it is given."""
+    sweep, settings().sweep_id = settings().sweep_id, None
+    try:
+        yield
+    finally:
+        settings().sweep_id = sweep
+
+
+def login(host: str | None, key: str | None) -> None:
+    """Find a key or ask for one, as ``wandb.init`` does. ``wandb.login()`` does nothing after an offline run."""
+    _sdk.wandb_login._login(host=host, key=key, update_api_key=key is None, _silent=True)
+
+
+def key_in_use() -> str | None:
+    """From a login or from ``~/.netrc``, if wandb has needed one."""
+    return getattr(getattr(_sdk.wandb_setup._singleton, "_settings", None), "api_key", None)
+
+
+def connection() -> Any:
+    return getattr(_sdk.wandb_setup._singleton, "_connection", None)
+
+
+def is_ours() -> bool:
+    """Whether this process started the service, which then ends with it."""
+    return getattr(connection(), "_proc", None) is not None
+
+
+def address() -> str | None:
+    """Of the service that this process is connected to. Scripts remove the variable that holds it."""
+    if is_ours():
+        return connection()._proc.token._as_env_string()
+    return connection() and _addresses.setdefault(connection(), os.environ.get(_VARIABLE, ""))
+
+
+def start() -> str | None:
+    _sdk.wandb_setup.singleton().ensure_service()
+    return address()
+
+
+def connect(wanted: str) -> None:
+    """Have wandb use this service from now on. Raises ``ConnectionError`` at once where wandb would take 10 s."""
+    if connection() is None:
+        token = _sdk.lib.service.service_token.UnixServiceToken.from_env_string(wanted)
+        if token is not None:  # else it is a TCP service, and connecting will tell
+            with socket.socket(socket.AF_UNIX) as probe:
+                probe.settimeout(1)
+                if probe.connect_ex(token._path):
+                    raise ConnectionError("nothing answers at the address of its wandb service")
+        os.environ[_VARIABLE] = wanted
+        start()
+    if address() != wanted:
+        raise ConnectionError("this process is connected to another wandb service")
+
+
+def discard() -> None:
+    """End our service without waiting for its uploads. wandb's own teardown would block or print a traceback."""
+    if finalizer := getattr(connection(), "_finalizer", None):
+        finalizer._queue.put(None)  # stops its thread, as `close()` does, but with no wait for a stuck service
+    if is_ours():
+        process = connection()._proc._process
+        process.terminate()
+        try:
+            process.wait(2)
+        except subprocess.TimeoutExpired:
+            process.kill()
+    _cancel_teardown()
+    os.environ.pop(_VARIABLE, None)
+    _sdk.wandb_setup._singleton = None
+
+
+def _cancel_teardown() -> None:
+    if cleanup := getattr(connection(), "_cleanup", None):
+        cleanup()
+
+
+def disarm_after_fork() -> None:
+    """Drop what a forked child inherited. Each piece would raise ``ForkedError``, or wait on a lock for ever."""
+    setup, hooks, console = _sdk.wandb_setup, _sdk.lib.import_hooks, _sdk.lib.console_capture
+    _inherited.append(setup._singleton)  # collecting its sockets would take them from the parent's event loop too
+    _cancel_teardown()
+    setup._singleton = None
+    setup._singleton_lock = threading.Lock()
+    hooks._post_import_hooks_lock = threading.RLock()
+    hooks.unregister_all_post_import_hooks()
+    console._module_rlock = threading.RLock()
+    console._is_writing = False
+    console._stdout_callbacks.clear()
+    console._stderr_callbacks.clear()
+    wandb_globals.unset()
+
+
+def script_exit_code() -> int:
+    """What the script gave to ``sys.exit``, which wandb records. ``atexit`` has no other way to see it."""
+    return getattr(getattr(sys.exit, "__self__", None), "exit_code", 0)
+
+
+def forget_exit_code() -> None:
+    if script_exit_code():
+        sys.exit.__self__.exit_code = 0  # type: ignore[attr-defined]
