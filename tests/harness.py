@@ -13,12 +13,18 @@ from pathlib import Path
 
 import psutil
 import pytest
+import warm
 
 from lightning_wandb_xla.testing import read_run, read_runs
 
 ROOT = Path(__file__).parent.parent
 JOBS = ROOT / "tests" / "jobs"
 STEP = "trainer/global_step"
+
+_PYTHON = {"PYTHONUNBUFFERED": "1", "PYTHONPATH": str(JOBS)}
+# The environment is copied now, before any test has changed it.
+_PLAIN_SERVER = warm.Server(warm.LIBRARIES, os.environ | _PYTHON)
+_XLA_SERVER = warm.Server(warm.LIBRARIES + warm.XLA_LIBRARIES, os.environ | _PYTHON)
 
 
 def xla(*values, id=None):
@@ -40,36 +46,46 @@ def until(condition, seconds=120):
     return result
 
 
+def _needs_own_imports(script, env):
+    """Whether the job could tell that its libraries were imported before it began."""
+    if any(not name.startswith(("WANDB_", "JOB_")) for name in env):  # ranks and XLA's switches are read at import
+        return True
+    return os.path.isfile(script) and "sys.modules" in Path(script).read_text()
+
+
 class Job:
-    """A running script. Its output goes to a file, since an orphaned wandb service would hold a pipe open."""
+    """A running script. Its output goes to a file, since an orphaned wandb service would hold a pipe open.
+
+    It is forked from a process that has imported torch, Lightning and wandb, and torch-xla if there is a ``layout``.
+    It gets a new interpreter if it has ``cold=True``, a ``prefix``, a name in ``env`` other than ``WANDB_*`` and
+    ``JOB_*``, or a script that mentions ``sys.modules``.
+    """
 
     started = []
 
-    def __init__(self, folder, script, *args, layout=None, hosts=1, first_core=0, env=None, prefix=()):
+    def __init__(self, folder, script, *args, layout=None, hosts=1, first_core=0, env=None, prefix=(), cold=False):
         self.folder, self._token = Path(folder), uuid.uuid4().hex
         self.folder.mkdir(exist_ok=True)
-        self._log, self._notes = (self.folder / f"{self._token}.{kind}" for kind in ("log", "notes"))
+        self._log, self._notes = (self.folder.absolute() / f"{self._token}.{kind}" for kind in ("log", "notes"))
         self._notes.touch()
+        self._log.touch()
+        if str(script).endswith(".py"):
+            script = JOBS / script
+        elif not layout:  # an option of the interpreter's, such as -c
+            cold = True
+        cold = cold or prefix or _needs_own_imports(script, env or {})
         if layout:
             where = ["--layout", layout, "--hosts", hosts, "--first-core", first_core]
             prefix = ["-m", "lightning_wandb_xla", "emulate", *where]
-        command = [sys.executable, *prefix, JOBS / script if str(script).endswith(".py") else script, *args]
-        with self._log.open("w") as log:
-            self.process = subprocess.Popen(
-                list(map(str, command)),
-                cwd=self.folder,
-                env={
-                    **os.environ,
-                    "JOB_NOTES": str(self._notes),
-                    "PYTHONUNBUFFERED": "1",
-                    "PYTHONPATH": str(JOBS),
-                    **(env or {}),
-                },
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+        command = list(map(str, [sys.executable, *prefix, script, *args]))
+        env = {**os.environ, **_PYTHON, "JOB_NOTES": str(self._notes), warm.ID: self._token, **(env or {})}
+        if cold:
+            with self._log.open("w") as log:
+                streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": subprocess.STDOUT}
+                self.process = subprocess.Popen(command, cwd=self.folder, env=env, start_new_session=True, **streams)
+        else:
+            server = _XLA_SERVER if layout else _PLAIN_SERVER
+            self.process = warm.Forked(server, command, self.folder.absolute(), env, self._log)
         Job.started.append(self)
 
     def wait(self, code=0, seconds=240):
@@ -86,7 +102,7 @@ class Job:
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get("JOB_NOTES") == str(self._notes):
+                if process.environ().get(warm.ID) == self._token:
                     found.append(process)
         return found
 
