@@ -170,6 +170,8 @@ def main(descriptor, *libraries):
     folders = [one for one in gc.get_objects() if type(one) is tempfile.TemporaryDirectory]
     for folder in folders:
         folder.cleanup()
+    # Freeing the libraries would take most of a job's exit, so hold them for ever. Its own objects end as usual.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(gc.get_objects()))
     gc.freeze()  # or a job's first collection would copy every page
     job = serve(Connection(int(descriptor)))
     move_in(job["cwd"], job["env"] | set_by_imports, job["log"])
