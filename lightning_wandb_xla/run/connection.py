@@ -43,6 +43,7 @@ class Connection:
         self._overdue: Future[None] | None = None  # a question that the service has not answered in time
         self._overrides: list[Override] = []
         self._stop_console: Callable[[], None] | None = None
+        self._may_capture = handle.console != "off"
         if fault:
             self._fail(fault)
 
@@ -185,11 +186,15 @@ class Connection:
         while self._overrides:
             self._overrides.pop().undo()
 
+    def leave_console_alone(self) -> None:
+        """For the user's own run, whose console wandb has set up."""
+        self._may_capture = False
+
     def capture_console(self, on: bool, wanted: Callable[[], bool] | None = None) -> None:
         if self._stop_console is not None and not on:
             self._stop_console()
             self._stop_console = None
-        elif self._stop_console is None and on and self.is_live and self.handle.console != "off":
+        elif self._stop_console is None and on and self.is_live and self._may_capture:
             # Under console="redirect" the launcher already hears its workers, by their file descriptors.
             inherited = wanted is not None and not self.handle.console.startswith("wrap")
             self._stop_console = None if inherited else wandb_run.capture_console(self.run, wanted)

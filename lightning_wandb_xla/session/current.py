@@ -56,7 +56,7 @@ def update(sessions: list[Session], changed: Session) -> None:
         _mine.session = None if _mine.session is changed else _mine.session
     wanted = _is_first_core if python.in_child() else None
     for session in sorted(sessions, key=lambda session: session is latest()):
-        if (connection := session.connection) is not None and session.state.ender is not Ender.USER:
+        if (connection := session.connection) is not None:
             connection.capture_console(session is latest(), wanted)
     _route(sessions)
 

@@ -279,6 +279,8 @@ class Session:
         connection.intercept(methods, self._after_rows, self.parts.sender.flush)
         if run is not None:
             wandb_config.make_picklable(run.config, handle.id, credentials.hide_in)
+        if event is Event.ADOPTED:
+            connection.leave_console_alone()
         self.parts.connect(connection)
         if self.plan.features.per_core:
             self.parts.collect_from(self.folder)
