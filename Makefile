@@ -11,7 +11,7 @@ export TPU_SKIP_MDS_QUERY := 1
 export TPU_ACCELERATOR_TYPE := v3-8
 export PJRT_DEVICE := CPU
 
-.PHONY: demo test lint bench soak test-matrix
+.PHONY: demo test test-slow lint bench soak test-matrix
 
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
@@ -28,8 +28,13 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --require-xla
+
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --require-xla $(PYTEST_ARGS)
+	$(PYTEST) -m "not slow" $(PYTEST_ARGS)
+
+test-slow: $(VENV)/installed
+	$(PYTEST) -m slow $(PYTEST_ARGS)
 
 bench: $(VENV)/installed
 	$(BIN)/python benchmarks/run.py --chart docs/performance.png

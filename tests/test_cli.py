@@ -93,11 +93,20 @@ def test_yaml_as_people_type_it(cli, here, monkeypatch):
     assert (run.tags, run.id, run.name, len(run.artifacts)) == (["a"], "123", "été", 1)
 
 
-@pytest.mark.parametrize("line", ["log_model: best", "mode: of", "grup: a"])
-def test_a_wrong_line_is_named(cli, here, capsys, line):
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("log_model: best", 'key "log_model"(.|\n)*best'),
+        ("mode: of", 'key "mode"(.|\n)*of'),
+        ("grup: a", "'grup'"),
+    ],
+)
+def test_a_wrong_line_is_named(cli, here, capsys, line, message):
     with pytest.raises((SystemExit, TypeError, ValueError)) as caught:
         typed(cli, here, line)
-    assert line.split(":")[0] in capsys.readouterr().err + str(caught.value) and read_runs(here) == []
+    # The usage text, which comes first, names every option whatever is wrong.
+    assert re.search(message, capsys.readouterr().err.partition("error:")[2] + str(caught.value))
+    assert read_runs(here) == []
 
 
 def test_without_our_logger_the_config_is_saved_as_lightning_saves_it(cli, here):

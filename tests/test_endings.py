@@ -157,3 +157,34 @@ def test_sigterm_calls_the_earlier_handler_and_kills_nothing(tmp_path):
 def test_dataloader_workers_keep_the_earlier_handler(tmp_path):
     job = fit(tmp_path, "tpu", "2x1", "--fault", "loader", "--handler").wait()
     assert [note["handler"].split(" at ")[0] for note in job.notes("loader")] == ["<function handler"] * 2
+
+
+@pytest.mark.parametrize(("how", "state"), [("wait", (143, True)), ("exit", (0, False))])
+def test_a_sigterm_does_not_cut_a_shutdown_short(tmp_path, server, how, state):
+    job = Job(tmp_path, "slow_shutdown.py", how, env=server.env)
+    job.await_note("logged")
+    if how == "wait":
+        job.process.terminate()
+    job.await_note("finishing")
+    job.process.terminate()
+    job.await_note("signal", 1 + (how == "wait"))
+    job.tell("go")
+    job.wait(-signal.SIGTERM)
+    (run,) = server.runs
+    assert (run.exit_code, run.preempted) == state and run.series("tag") == common.tags(20)
+
+
+@pytest.fixture(scope="module")
+def pools(tmp_path_factory):
+    return Job(tmp_path_factory.mktemp("job"), "pools.py").wait()
+
+
+def test_a_pools_trials_end_as_finished_unless_they_are_cut_off(pools):
+    found = [(run.exit_code, run.preempted, len(run.series("tag"))) for run in map(pools.run, ["a", "b", "c", "stuck"])]
+    assert found == [(0, False, 4)] * 3 + [(143, True, 1)]
+
+
+def test_a_pools_worker_attaches_only_to_write(pools):
+    run = pools.run("parent")
+    assert pools.note("read")["found"] == [[run.id, run.id, 7, 7, None]] * 2 and len(pools.notes("_attach")) == 1
+    assert (run.config["from_pool"], run.series("tag"), run.exit_code, run.preempted) == (1, common.tags(1), 0, False)

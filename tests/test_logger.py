@@ -140,7 +140,6 @@ def test_nothing_leaks_into_the_environment_and_nothing_warns(here, capfd, monke
         ({"mode": "online", "offline": True}, "contradicts"),
         ({"watch_model": "grads"}, "Cannot watch 'grads'. Use"),
         ({"watch_log_freq": 0}, "must be 1 or more"),
-        ({"log_model": "best"}, "Unknown log_model='best'. Use"),
     ],
 )
 def test_a_bad_argument_names_the_cause_and_the_cure(here, arguments, message):
@@ -175,10 +174,10 @@ def test_dir_and_the_home_folder_are_honoured(here, monkeypatch):
     assert len(read_runs(here / "é")) == 1
 
 
-def test_init_after_the_constructor_warns(here):
-    logger = XlaSafeWandbLogger()
-    assert wandb.init() is logger.experiment  # nothing was ignored, so nothing is said
-    with pytest.warns(LoggingWarning, match="ignored its arguments.*eager=False"):
+def test_init_after_the_logger_was_used_warns(here):
+    run = XlaSafeWandbLogger().experiment
+    assert wandb.init() is run  # nothing was ignored, so nothing is said
+    with pytest.warns(LoggingWarning, match="ignored its arguments.*before the logger is first used"):
         wandb.init(name="mine")
 
 
@@ -229,7 +228,9 @@ def test_the_callback_is_added_and_may_be_added_again(here):
 def test_a_forked_child_is_disarmed_without_attaching(tmp_path):
     job = Job(tmp_path, "forks.py").wait()
     assert [note["run"] for note in job.notes("child")] == [None] * 2 and job.notes("_attach") == []
+    assert [(note["id"], note["config"]) for note in job.notes("child")] == [(job.run().id, {"seed": 7})] * 2
     assert "Traceback" not in job.output and job.run().series("tag") == common.tags(2)
+    assert job.run().exit_code == 0  # though a child's was 1
 
 
 def test_sync_tensorboard_from_a_worker(tmp_path, server):

@@ -4,6 +4,7 @@ import gc
 import logging
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import common
 import psutil
@@ -12,6 +13,8 @@ import wandb
 from harness import Job, until, xla
 
 from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.run import options
+from lightning_wandb_xla.session import process
 from lightning_wandb_xla.testing import read_run, read_runs
 
 
@@ -23,19 +26,80 @@ class Fold(common.Regression):
 
 
 @pytest.mark.parametrize("make", [list, iter], ids=["up-front", "one-by-one"])
-def test_each_logger_is_its_own_run(here, make):
+def test_each_logger_is_its_own_run(here, monkeypatch, make):
+    """An earlier run ends once the script has let go of its logger, or there are too many."""
+    monkeypatch.setattr(process, "MOST_IDLE", 2)
     names = [f"fold{i}" for i in range(5)]
     for i, logger in enumerate(make(XlaSafeWandbLogger(name, name) for name in names)):
         common.trainer(logger).fit(model := Fold())
-        assert model.ended == names[:i]
-    wandb.finish()
+        assert model.ended == names[: i if make is iter else max(0, i - 2)]
+    wandb.teardown()
     for name in names:
         run = read_run(name)
         assert (run.series("tag"), run.summary["plain"], run.exit_code) == (common.tags(4), name, 0)
         assert [line for line in run.console if line.startswith("training")] == [f"training {name}"]
 
 
-def test_an_earlier_fold_can_still_be_tested(online):
+@pytest.mark.parametrize("most_idle", [10, 0], ids=["open", "set aside"])
+def test_a_result_after_the_loop_reaches_its_own_run(online, monkeypatch, most_idle):
+    monkeypatch.setattr(process, "MOST_IDLE", most_idle)
+    writes = {
+        "row": lambda logger, run: logger.log_metrics({"result": 1}),
+        "summary": lambda logger, run: logger.experiment.summary.update({"result": 1}),
+        "row of a held run": lambda logger, run: run.log({"result": 1}),
+        "summary of a held run": lambda logger, run: run.summary.update({"result": 1}),
+        "last": lambda logger, run: wandb.log({"result": 1}),
+    }
+    folds = []
+    for name in writes:
+        common.trainer(logger := XlaSafeWandbLogger(name), limit_val_batches=0).fit(common.Regression())
+        folds.append((logger, logger.experiment))
+    assert [run.exit_code for run in online.runs[:-1]] == [None if most_idle else 0] * 4
+    for write, fold in zip(writes.values(), folds, strict=True):
+        write(*fold)
+    wandb.teardown()
+    found = [(run.name, run.summary.get("result"), run.series("tag"), run.exit_code) for run in online.runs]
+    assert found == [(name, 1, common.tags(4), 0) for name in writes]
+
+
+def test_trials_on_threads_each_keep_their_own_run(here):
+    """Each logs its result only once the other has begun, and ended, a later stage."""
+    turns = [threading.Event() for _ in range(4)]
+
+    def trial(index):
+        turns[index].wait()
+        common.trainer(XlaSafeWandbLogger(f"trial{index}")).fit(common.Regression())
+        turns[index + 1].set()
+        turns[index + 2].wait()
+        wandb.log({"result": index})
+        for _ in range(2):  # the second must not end the other's
+            wandb.finish()
+        turns[3].set()
+
+    turns[0].set()
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(trial, range(2)))
+    wandb.teardown()
+    found = sorted((run.name, run.summary["result"], run.exit_code) for run in read_runs(here))
+    assert found == [("trial0", 0, 0), ("trial1", 1, 0)]
+
+
+@pytest.mark.parametrize("count", [25, pytest.param(200, marks=pytest.mark.slow)])
+def test_trials_whose_loggers_are_all_kept_do_not_pile_up(here, caplog, count):
+    caplog.set_level(logging.ERROR, "wandb")
+    loggers, held = [], []
+    for _ in range(count):
+        loggers.append(XlaSafeWandbLogger(settings={"silent": True}))
+        loggers[-1].log_metrics({"a": 1})
+        loggers[-1].finalize("success")
+        held.append((threading.active_count(), psutil.Process().num_fds()))
+    assert sum(run.exit_code is None for run in read_runs(here)) == process.MOST_IDLE + 1
+    assert all(late <= early + 3 for early, late in zip(held[process.MOST_IDLE + 1], held[-1], strict=True))
+
+
+@pytest.mark.parametrize("most_idle", [10, 0], ids=["open", "set aside"])
+def test_an_earlier_fold_can_still_be_tested(online, monkeypatch, most_idle):
+    monkeypatch.setattr(process, "MOST_IDLE", most_idle)
     trainers = [common.trainer(XlaSafeWandbLogger()) for _ in range(2)]
     for trainer in trainers:
         trainer.fit(common.Regression())
@@ -100,6 +164,25 @@ def test_each_trial_of_an_agent_is_one_run(tmp_path, server, setup, layout, core
     found = [(run.id, run.sweep, run.config["lr"], run.series("tag"), run.exit_code) for run in server.runs]
     assert found == [(id, "sweep", lr, common.tags(4), 0) for id, lr in (("trial2", 0.01), ("trial1", 0.02))]
     assert [note["lr"] for note in job.notes("core")] == [[0.01] * 2] * cores + [[0.02] * 2] * cores
+
+
+@pytest.mark.parametrize("finishes", [True, False])
+@pytest.mark.parametrize("own_init", [True, False])
+def test_folds_in_a_trial_each_get_a_run(online, monkeypatch, finishes, own_init):
+    """With the variables that an agent gives to a trial. The trial's own run, which the sweep reads, is the first."""
+    monkeypatch.setattr(options, "_first_ids", {})
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
+    monkeypatch.setenv("WANDB_RUN_ID", "trial")
+    if own_init:
+        wandb.init(name="whole")
+    for fold in range(2):
+        common.trainer(logger := XlaSafeWandbLogger(name=f"fold{fold}", id=f"id{fold}")).fit(common.Regression())
+        if finishes:
+            logger.finish()
+    wandb.teardown()
+    first = [("trial", "whole", "sweep", 0), ("id0", "fold0", "", 4)] if own_init else [("trial", "fold0", "sweep", 4)]
+    found = [(run.id, run.name, run.sweep, len(run.series("tag"))) for run in online.runs]
+    assert found == [*first, ("id1", "fold1", "", 4)]
 
 
 def test_every_ddp_rank_reads_the_sweeps_config(tmp_path, server):

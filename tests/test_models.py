@@ -1,12 +1,13 @@
 """``log_model``."""
 
 import os
+import threading
 
 import common
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.notices import LoggingWarning
@@ -62,3 +63,37 @@ class Nowhere(TorchCheckpointIO):
 def test_nothing_is_skipped_silently(online):
     with pytest.warns(LoggingWarning, match="log_model did not upload .*step=8.ckpt: it cannot be found"):
         assert uploads(online, True, ModelCheckpoint(), plugins=[Nowhere()]) == []
+
+
+def test_checkpoints_that_are_written_late(online):
+    """Each file appears only when the next epoch has begun, long after the logger has heard of it."""
+    begun, written = threading.Semaphore(0), threading.Semaphore(0)
+
+    class Late(TorchCheckpointIO):
+        def save_checkpoint(self, *args, **kwargs):
+            begun.acquire()
+            super().save_checkpoint(*args, **kwargs)
+            written.release()
+
+    def next_epoch(trainer, model):
+        if trainer.current_epoch:
+            begun.release()
+            written.acquire()
+
+    callbacks = [
+        ModelCheckpoint(filename="{epoch}", monitor="val", save_top_k=2),
+        LambdaCallback(on_train_epoch_start=next_epoch, on_train_end=next_epoch),
+    ]
+    with XlaSafeWandbLogger(log_model="all") as logger:
+        settings = {"enable_checkpointing": True, "max_epochs": 2, "plugins": [AsyncCheckpointIO(Late())]}
+        common.trainer(logger, callbacks=callbacks, **settings).fit(common.Regression())
+    assert [one["metadata"]["original_filename"] for one in online.runs[0].artifacts] == [
+        "epoch=0.ckpt",
+        "epoch=1.ckpt",
+    ]
+
+
+def test_a_remote_checkpoint_that_wandb_cannot_refer_to_names_the_extras(online, monkeypatch):
+    monkeypatch.setattr("wandb.Artifact.add_reference", lambda *args, **kwargs: __import__("google_cloud_storage"))
+    with pytest.warns(LoggingWarning, match=r"google_cloud_storage.*pip install 'wandb\[gcp\]' or 'wandb\[aws\]'"):
+        assert uploads(online, True, ModelCheckpoint("memory://extras", "best")) == []

@@ -3,10 +3,19 @@
 import json
 import re
 import time
+from pathlib import Path
 
 import common
+import numpy as np
+import psutil
 import pytest
 from harness import STEP, Job, until
+
+from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.notices import LoggingWarning
+from lightning_wandb_xla.run import connection, ending, sender
+from lightning_wandb_xla.testing import read_run
+from lightning_wandb_xla.upstream import wandb_service
 
 
 def paused(folder, *args, **kwargs):
@@ -15,6 +24,7 @@ def paused(folder, *args, **kwargs):
     return job
 
 
+@pytest.mark.slow
 def test_training_goes_on_while_the_server_is_down_for_a_minute(tmp_path, server):
     job = paused(tmp_path, "--epochs", 25, "--patience", 200, env=server.env)
     server.down, since = True, time.monotonic()
@@ -51,10 +61,37 @@ def test_training_outlives_the_service_and_later_rows_are_kept(tmp_path, server,
         rows = [json.loads(line) for line in file]
     assert [(row[STEP], row["tag"]) for row in rows if "tag" in row][-2:] == common.tags([2, 3])
     assert any("test" in row for row in rows)
-    assert len(job.warnings) == 1 and "Traceback" not in job.output
+    counts = [
+        int(re.search(r"did not reach the run: (\d+) because wandb's service", text)[1]) for text in job.warnings[1:]
+    ]
+    assert sum(counts) == len(rows) and "Traceback" not in job.output
 
 
 def test_nothing_is_sent_to_a_service_that_we_ended(tmp_path):
     """wandb has a thread that tells its service of each collected object, whenever the collector gets to it."""
     job = Job(tmp_path, "discarded_service.py").wait()
     assert "Traceback" not in job.output
+
+
+def test_every_wait_on_a_frozen_service_has_a_bound(here, monkeypatch, capsys):
+    for module, name in ((sender, "DEADLINE"), (sender, "PACE_DEADLINE"), (connection, "SLOW"), (ending, "PATIENCE")):
+        monkeypatch.setattr(module, name, 0.2)
+    logger = XlaSafeWandbLogger(log_model="all")
+    run = logger.experiment
+    psutil.Process(wandb_service.connection()._proc._process.pid).suspend()
+    with pytest.warns(LoggingWarning) as caught:
+        for step in range(50):  # enough to fill the socket
+            logger.log_metrics({"text": "x" * 100_000}, step)
+        logger.log_image("image", [np.zeros((4, 4, 3), "uint8")])
+        logger.log_table("table", ["a"], [[1]])
+        logger.log_hyperparams({"a": 1})
+        run.summary["best"] = 1
+        assert run.summary.get("best") is None
+        common.trainer(logger, enable_checkpointing=True).fit(common.Regression())
+        logger.finish()
+    assert f"wandb sync {Path(run.dir).parent}" in str(caught[-1].message)
+    assert "Rows that did not reach the run" in capsys.readouterr().err
+    monkeypatch.undo()
+    with XlaSafeWandbLogger(save_dir=here / "next") as logger:
+        logger.log_metrics({"a": 1}, 0)
+    assert read_run(here / "next").series("a") == [(0, 1)]

@@ -1,14 +1,22 @@
 """The package as a whole: what it offers, what importing it costs, and how its parts depend on each other."""
 
 import ast
+import graphlib
 import json
+import re
 
 import common
 import pytest
 from harness import ROOT, Job, xla
 
 PACKAGE = ROOT / "lightning_wandb_xla"
-LAYERS = ["notices", "upstream", "ranks", "run", "metrics", "adapter"]
+LAYERS = ["deadline", "nested", "notices", "upstream", "ranks", "job", "run", "metrics", "session", "adapter"]
+#: Pickles of format 1 name these. They stand above every part, and nothing imports them.
+FORMAT_1 = {"run.birth", "run.handle", "run.standin"}
+MODULES = {
+    ".".join(file.relative_to(PACKAGE).with_suffix("").parts).removesuffix("__init__").rstrip("."): file
+    for file in PACKAGE.rglob("*.py")
+}
 
 BYSTANDER = """
 import json, signal, sys, threading
@@ -35,14 +43,75 @@ def test_importing_the_package_imports_nothing_else(tmp_path):
     assert Job(tmp_path, script, prefix=["-c"]).wait().output == "2\n"
 
 
-def test_imports_point_down():
-    for file in PACKAGE.rglob("*.py"):
-        part = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("lightning_wandb_xla."):
-                target = node.module.split(".")[1]
-                assert target != "testing" or part in ("testing", "__main__"), file
-                assert part not in LAYERS or target in LAYERS[: LAYERS.index(part) + 1], file
+def imported(module, source):
+    """The package's modules that the source imports, in any form and at any depth, with or without TYPE_CHECKING."""
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            package = f"{PACKAGE.name}.{module}".rstrip(".").split(".")
+            package = package if MODULES[module].stem == "__init__" else package[:-1]
+            base = ".".join([*(package[: len(package) + 1 - node.level] if node.level else []), node.module or ""])
+            names += [f"{base.strip('.')}.{alias.name}" for alias in node.names]
+    ours = [name.partition(".")[2] for name in names if name.partition(".")[0] == PACKAGE.name]
+    return {name if name in MODULES else name.rpartition(".")[0] for name in ours}
+
+
+def faults(graph):
+    def height(module):
+        part = module.partition(".")[0]
+        if part in ("testing", "__main__"):
+            return len(LAYERS) + 1
+        if part == "_factories":  # it imports nothing until a logger exists
+            return 0
+        return LAYERS.index(part) if part in LAYERS and module not in FORMAT_1 else len(LAYERS)
+
+    found = [f"{one} imports {other}" for one in graph for other in graph[one] if height(other) > height(one)]
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        found.append(f"a circle: {error.args[1]}")
+    return found
+
+
+GRAPH = {module: imported(module, file.read_text()) for module, file in MODULES.items()}
+
+
+def test_imports_point_down_and_form_no_circle():
+    assert faults(GRAPH) == [] and "run.rows" in GRAPH["metrics.recorder"]
+
+
+@pytest.mark.parametrize(
+    ("line", "fault"),
+    [
+        ("from lightning_wandb_xla import testing", "run.rows imports testing"),
+        ("from lightning_wandb_xla import XlaSafeWandbLogger", "run.rows imports "),
+        ("import lightning_wandb_xla.metrics.values", "run.rows imports metrics.values"),
+        ("from ..session import state", "run.rows imports session.state"),
+        ("from lightning_wandb_xla.run.handle import Handle", "run.rows imports run.handle"),
+        ("if TYPE_CHECKING:\n from lightning_wandb_xla.run.connection import Connection", "a circle"),
+        ("def late():\n from . import connection", "a circle"),
+    ],
+)
+def test_a_wrong_import_is_found(line, fault):
+    assert faults({**GRAPH, "run.rows": imported("run.rows", line)})[0].startswith(fault)
+
+
+def foreign_assignments(source):
+    """wandb's runs and ``sys`` are set up through their attributes."""
+    for node in ast.walk(ast.parse(source)):
+        is_assigned = isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load)
+        if is_assigned and ast.unparse(node.value) not in ("self", "run", "sys") or isinstance(node, ast.Attribute) and re.fullmatch(r"(vars\(.*\)|.*\.__dict__)\.update", ast.unparse(node)):
+            yield ast.unparse(node)
+
+
+def test_only_an_objects_own_methods_assign_its_attributes():
+    ours = [file for module, file in MODULES.items() if not module.startswith(("upstream", "testing"))]
+    assert [found for file in ours for found in foreign_assignments(file.read_text())] == []
+    assert [file for file in MODULES.values() if re.search(r"vars\(\w+\)\.update", file.read_text())] == []
+    wrong = "session.state = 1; self.parts.lost += 1; vars(self).update(a); self.__dict__.update(a); self.fine = 1"
+    assert len(list(foreign_assignments(wrong))) == 4
 
 
 @pytest.mark.parametrize(("setup", "layout"), [xla("tpu", "2x2"), ("ddp_fork", None)])

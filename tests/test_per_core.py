@@ -54,3 +54,13 @@ def test_the_main_rows_are_unchanged(here):
         return [{k: v for k, v in row.items() if k != "_step"} for row in rows if "per_core/a/0" not in row]
 
     assert main_rows(True) == main_rows(False)
+
+
+@pytest.mark.parametrize("shared", [True, False], ids=["another TMPDIR", "a private one"])
+def test_ranks_with_different_temporary_folders(tmp_path, shared):
+    job = Job(tmp_path, "own_tmpdir.py", int(shared)).wait()
+    run = job.run()
+    assert run.series("tag") == common.tags(4) and len(run.series("per_core/tag/1")) == 4 * shared
+    assert [message.partition(" because this rank does not share")[0] for message in job.warnings] == (
+        [] if shared else ["Rows are being lost", "Rows that did not reach the run: 5"]
+    )

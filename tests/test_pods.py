@@ -97,3 +97,9 @@ def test_a_silent_metadata_server_leaves_creation_to_the_writer(metadata, here, 
     monkeypatch.setattr(hosts, "DEADLINE", 0.1)
     assert XlaSafeWandbLogger().version is None and metadata.call_count == 1
     answered.set()
+
+
+def test_a_run_that_wandb_refuses_ends_every_host_with_its_error(tmp_path):
+    job = Job(tmp_path, "refused.py", layout="1x2", hosts=2).wait()
+    errors = [note["error"] for note in job.notes("caught")]
+    assert len(errors) == 2 and all("64" in error for error in errors) and "CollectiveError" not in job.output

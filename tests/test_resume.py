@@ -1,3 +1,5 @@
+import collections
+import dataclasses
 import os
 import shutil
 import zipfile
@@ -5,6 +7,7 @@ from pathlib import Path
 
 import common
 import fsspec
+import numpy as np
 import pytest
 import torch
 import wandb
@@ -144,3 +147,20 @@ def test_a_restart_on_a_pod_continues_the_run(tmp_path, server):
     Job(tmp_path, "fit.py", *arguments, **pod).wait()
     (run,) = server.runs
     assert run.series("tag") == common.tags(3) + common.tags(4) and run.exit_code == 0
+
+
+class Outer:
+    @dataclasses.dataclass
+    class Config:
+        width: int = 4
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_any_good_checkpoint_is_read(here, is_zip, protocol):
+    odd = [Outer.Config(), collections.OrderedDict(a=1), {1}, collections.deque([1]), np.ones(2), Path("p"), Trap()]
+    checkpoint = {"hyper_parameters": odd, "weights": torch.ones(2), "lightning_wandb_xla": ENTRY}
+    torch.save(checkpoint, "a.ckpt", pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip)
+    os.symlink("deleted.ckpt", "last.ckpt")
+    assert resumed(".").version == "abc" and not Path("sprung").exists()
+    assert resumed("last.ckpt").version is None

@@ -92,10 +92,6 @@ def test_threads_that_build_loaders_together_leave_the_class_as_it_was(job):
     assert [note["restored"] for note in job.notes("loader")] == [True] * job.cores
 
 
-def test_sibling_threads_fork_in_turn(job):
-    assert [note["overlapped"] for note in job.notes("fork")] == [False] * (job.cores if job.threaded else 0)
-
-
 def test_other_loggers_write_one_version_and_each_row_once(job):
     assert [path.name for name in ("csv", "tb") for path in job.folder.glob(f"{name}/*/*")] == ["version_0"] * 2
     with (job.folder / "csv/lightning_logs/version_0/metrics.csv").open() as file:
@@ -130,6 +126,13 @@ def test_the_best_checkpoint_is_uploaded_once(job, run):
     (model,) = (artifact for artifact in run.artifacts if artifact["type"] == "model")
     assert model["name"] == f"model-{run.id}" and set(model["aliases"]) == {"best", "latest"}
     assert model["metadata"]["original_filename"] == Path(job.note("launcher")["best"]).name
+
+
+@pytest.mark.xla
+def test_sibling_threads_fork_in_turn(tmp_path):
+    job = Job(tmp_path, "sibling_forks.py", layout="1x2").wait()
+    assert [note["overlapped"] for note in job.notes("with")] == [False] * 2
+    assert any(note["overlapped"] for note in job.notes("without"))
 
 
 def test_no_process_is_left(job):

@@ -9,7 +9,6 @@ import functools
 import importlib
 import inspect
 import os
-import sys
 import textwrap
 from unittest import mock
 
@@ -129,8 +128,10 @@ def test_wandb_can_still_be_told_to_close_a_runs_file():
 
 
 def test_filelock_still_refuses_forks_that_overlap(tmp_path):
+    """It does so through an audit hook, which it installs from Python 3.12. An earlier Python passes for that one."""
     script = """
-        import os, threading
+        import asyncio, os, sqlite3, sys, threading
+        from unittest import mock
 
         def fork():
             try:
@@ -145,11 +146,11 @@ def test_filelock_still_refuses_forks_that_overlap(tmp_path):
                 thread.join(3)  # a fork that is not refused waits for ours, on another hook's lock
 
         os.register_at_fork(before=overlap)  # registered before filelock's hook, so it runs after it
-        from filelock import FileLock
+        with mock.patch("sys.version_info", max(tuple(sys.version_info), (3, 12, 0, "final", 0))):
+            from filelock import FileLock
         fork()
     """
-    output = Job(tmp_path, textwrap.dedent(script), prefix=["-c"]).wait().output
-    assert ("os.fork is unsafe while filelock" in output) == (sys.version_info >= (3, 12))
+    assert "os.fork is unsafe while filelock" in Job(tmp_path, textwrap.dedent(script), prefix=["-c"]).wait().output
 
 
 def test_wandb_still_has_the_faults_that_we_work_around(tmp_path):

@@ -13,7 +13,14 @@ from lightning_wandb_xla.ranks import cores
 from lightning_wandb_xla.upstream import python
 
 _in_process = itertools.count()
-_in_core = threading.local()
+
+
+class _InCore(threading.local):
+    def __init__(self) -> None:
+        self.numbers = itertools.count()
+
+
+_in_core = _InCore()
 
 
 class Construction(NamedTuple):
@@ -31,7 +38,7 @@ def find() -> Construction:
     parent = process_name(os.getppid())
     core = cores.thread_core() or cores.process_core()
     if core is not None and core.world != 1 and python.in_child():  # inside the function that each core runs
-        _in_core.count = number = getattr(_in_core, "count", -1) + 1
+        number = next(_in_core.numbers)
         return Construction(f"{parent}-launch{python.launch_number(core.local)}-{number}", number, core.ordinal == 0)
     number = next(_in_process)
     if python.importing_main_again() or os.environ.get("LOCAL_RANK", "").lstrip("0"):  # the script is run again

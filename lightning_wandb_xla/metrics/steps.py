@@ -32,6 +32,11 @@ class _InStep(threading.local):
         #: ``super().step()``, is the same step.
         self.calls: dict[Listener, FrameType] = {}
 
+    def within(self, frames: list[FrameType]) -> dict[Listener, FrameType]:
+        """Forget the calls that have ended by an exception."""
+        self.calls = {listener: frame for listener, frame in self.calls.items() if frame in frames}
+        return self.calls
+
 
 _listeners: tuple[Listener, ...] = ()  # replaced and never changed, since other threads are reading it
 _hooks: list[Any] = []
@@ -59,7 +64,7 @@ def forget(listener: Listener) -> None:
 
 def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     frames = step_frames()
-    _in_step.calls = calls = {listener: frame for listener, frame in _in_step.calls.items() if frame in frames}
+    calls = _in_step.within(frames)
     new = [listener for listener in _listeners if listener not in calls and listener.wants(optimizer)]
     calls.update(dict.fromkeys(new, frames[0]))
     hooks = [hook for listener in new if (hook := listener.before_step(optimizer))]

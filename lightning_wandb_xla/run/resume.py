@@ -85,26 +85,20 @@ def _newest(fs: Any, path: str) -> str | None:
 
 
 class _InertClass(type):
-    def __getattr__(cls, name: str) -> Any:
-        """A pickle names a nested class, or a method, as an attribute of another."""
-        if name.startswith("__"):
-            raise AttributeError(name)
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         return cls
+
+    __setstate__ = __setitem__ = append = extend = add = __call__
 
 
 class _Inert(metaclass=_InertClass):
-    """Takes the place of every class, function and tensor in the pickle."""
+    """Takes the place of every class, function and object in the pickle.
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
+    It is its own instance, since a pickle may compute a class, such as a nested one, and then make an object of it.
+    """
 
-    def __call__(self, *args: Any, **kwargs: Any) -> "_Inert":
-        return _Inert()
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> "_Inert":
-        return super().__new__(cls)
-
-    __setstate__ = __setitem__ = append = extend = add = __init__
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls
 
 
 class _InertUnpickler(pickle.Unpickler):

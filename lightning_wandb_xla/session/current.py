@@ -23,6 +23,9 @@ class _Choice(threading.local):
     session: Session | None = None
     has_chosen = False
 
+    def set(self, session: Session | None) -> None:
+        self.session, self.has_chosen = session, True
+
 
 _mine = _Choice()
 #: The last choice of any thread, and that thread.
@@ -43,7 +46,7 @@ def of_this_thread() -> Session | None:
 
 def choose(sessions: list[Session], session: Session, for_process: bool = True) -> None:
     global _latest
-    _mine.session, _mine.has_chosen = session, True
+    _mine.set(session)
     if for_process:
         _latest = session, threading.current_thread()
     update(sessions, session)
@@ -53,7 +56,8 @@ def update(sessions: list[Session], changed: Session) -> None:
     global _latest
     if changed.state.phase is Phase.FINISHED:
         _latest = None if latest() is changed else _latest
-        _mine.session = None if _mine.session is changed else _mine.session
+        if _mine.session is changed:
+            _mine.set(None)
     wanted = _is_first_core if python.in_child() else None
     for session in sorted(sessions, key=lambda session: session is latest()):
         if (connection := session.connection) is not None:

@@ -50,7 +50,7 @@ _thread = _Thread()
 def new_session(key: str, path: str, plan: Plan) -> Session:
     session = Session(key, path, plan, update)
     everyone.add(session)
-    weakref.finalize(session, patching.undo, patching.Scope.LOGGER, lambda: any(everyone)).atexit = False
+    weakref.finalize(session, patching.undo, patching.Scope.LOGGER, lambda: any(everyone))
     return session
 
 

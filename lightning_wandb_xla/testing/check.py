@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from lightning_wandb_xla.job import credentials
 from lightning_wandb_xla.testing.reader import Run, read_runs
 from lightning_wandb_xla.upstream import xla
 
@@ -106,7 +107,8 @@ def judge(exit_code: int | None, runs: list[Run], cores: list[Any], launcher: di
 
 
 def redact(text: str) -> str:
-    """Without the key in the environment, or anything that looks like one."""
+    """Without any key that we know, or anything that looks like one."""
+    text = credentials.hide(text).replace(credentials.HIDDEN, "<key>")
     if key := os.environ.get("WANDB_API_KEY"):
         text = text.replace(key, "<key>")
     return re.sub(r"wandb_v\d+_\w+|\b[0-9a-fA-F]{40}\b", "<key>", text)

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import inspect
 import os
 import sys
 import threading
@@ -98,7 +99,7 @@ def is_filled(tensor: torch.Tensor) -> bool:
 
 def raise_device_error(computed: torch.Tensor) -> None:
     """Wait until the device has accepted every graph so far, but not until it has run them. Raises if one failed."""
-    compute([computed])
+    inspect.unwrap(_native()._xla_sync_multi)([computed], devices=[], wait=False)  # it has nothing to compute
 
 
 def read(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -143,7 +144,7 @@ def around_sync(unread: Callable[[], torch.Tensor | None]) -> None:
             return original(*args, **{**kwargs, "wait": True})
         except RuntimeError:
             with contextlib.suppress(RuntimeError):  # the device keeps a copy, which would be raised a second time
-                read([tensor])
+                raise_device_error(tensor)
             raise
 
     patches.SYNC.wrap(sync)

@@ -30,7 +30,7 @@ for tracked in ("xgboost", "lightgbm"):
 logger = XlaSafeWandbLogger("the-name", "out", project="p", config={"seed": 7}, log_model=True)
 logger.log_hyperparams({"early": 1})
 note("module", version=logger.version, seed=wandb.config.seed)
-_barriers, _forks = {}, {}
+_barriers = {}
 
 
 class OrderedRankWrites(XLAStrategy):
@@ -51,28 +51,6 @@ class Chatty(TensorDataset):
         print("from a loader")
         wandb.log({"from_loader": 1})
         return super().__getitem__(index)
-
-
-def fork_beside_siblings(strategy):
-    """Whether a sibling got into fork() while this thread was held there."""
-    inside, overlapped = _forks.setdefault(os.getpid(), ([], threading.Event()))
-    me = threading.get_ident()
-
-    def before():
-        if threading.get_ident() == me and me not in inside:
-            inside.append(me)
-            if len(inside) == 1:
-                overlapped.wait(1)
-                inside.append("released")
-            elif "released" not in inside:
-                overlapped.set()
-
-    os.register_at_fork(before=before)
-    strategy.barrier()
-    if (child := os.fork()) == 0:
-        os._exit(0)
-    os.waitpid(child, 0)
-    return overlapped.is_set()
 
 
 @rank_zero_only
@@ -126,8 +104,6 @@ class Model(common.Regression):
 
     def on_train_end(self):
         note("loader", restored=not hasattr(DataLoader.__init__, "__wrapped__"))
-        if sys.argv[2:]:
-            note("fork", overlapped=fork_beside_siblings(self.trainer.strategy))
         note("weights", values=self.linear.weight.detach().cpu().flatten().tolist())
         if sys.argv[1] in ("tpu", "ddp_spawn", "ddp_fork"):
             self.logger.finish()  # from a worker, so it must end nothing

@@ -14,7 +14,7 @@ from lightning_wandb_xla import XlaSafeWandbLogger
 # From Python 3.12 the parent would print this inside fork(), and so wait for the lock that we hold on purpose.
 warnings.filterwarnings("ignore", "This process .* is multi-threaded")
 common.count_calls(wandb, "_attach")
-logger = XlaSafeWandbLogger()
+logger = XlaSafeWandbLogger(config={"seed": 7})
 for step in range(2):
     holding, forked = threading.Event(), threading.Event()
 
@@ -27,9 +27,8 @@ for step in range(2):
     holding.wait()
     if (child := os.fork()) == 0:
         print("from the child")
-        wandb.config.update({"child": 1})
-        common.note("child", run=wandb.run)
-        sys.exit()  # runs the inherited exit handlers
+        common.note("child", run=wandb.run, config=dict(logger.experiment.config), id=logger.experiment.id)
+        sys.exit(step)  # runs the inherited exit handlers
     forked.set()
     os.waitpid(child, 0)
     logger.log_metrics({"tag": 100.0 * step}, step)

@@ -1,0 +1,108 @@
+"""``watch`` beside optimizers of every kind."""
+
+import copy
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+
+from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.notices import LoggingWarning
+from lightning_wandb_xla.testing import read_run
+
+
+def watched_steps(make, step=lambda optimizer, loss: optimizer.step(), log_freq=2, after=lambda model: None):
+    model = torch.nn.Linear(4, 1)
+    with XlaSafeWandbLogger() as logger:
+        logger.watch(model, "all", log_freq, log_graph=False)
+        optimizer = make(model)
+        for number in range(6):
+            model.zero_grad()
+            (loss := model(torch.ones(4)).sum()).backward()
+            after(model)
+            step(optimizer, loss)
+            logger.log_metrics({"a": 1}, number)
+    run = read_run(".")
+    assert [step for step, _ in run.series("parameters/bias")] == [step for step, _ in run.series("gradients/bias")]
+    return [step for step, _ in run.series("gradients/bias")]
+
+
+class Recording(torch.optim.SGD):
+    def __init__(self, model):
+        super().__init__(model.parameters())
+
+    def step(self, *args, **kwargs):
+        given = [*args, *kwargs.values()]
+        CALLS.append([value() if callable(value) else value for value in given] + list(kwargs))
+
+
+CALLS = []
+
+
+@pytest.mark.parametrize(
+    ("step", "expected"),
+    [
+        (lambda optimizer, loss: optimizer.step(torch.tensor(5)), [5]),
+        (lambda optimizer, loss: optimizer.step(lambda: 7, 32), [7, 32]),
+        (lambda optimizer, loss: optimizer.step(32, lambda: 7), [32, 7]),
+        (lambda optimizer, loss: optimizer.step(1, closure=lambda: 7, bs=32), [1, 7, 32, "closure", "bs"]),
+        (lambda optimizer, loss: optimizer.step(None, 32), [None, 32]),
+    ],
+)
+def test_the_arguments_of_step_are_left_alone(here, step, expected):
+    CALLS.clear()
+    assert watched_steps(Recording, step) == [1, 3, 5] and [expected] * 6 == CALLS
+
+
+class Subclass(torch.optim.SGD):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+class Wrapper(torch.optim.Optimizer):
+    def __init__(self, inner, parameters):
+        super().__init__(parameters, {})
+        self.inner = inner
+
+    def step(self, closure=None):
+        return self.inner.step(closure)
+
+
+OPTIMIZERS = {
+    "subclass": lambda model: (torch.optim.SGD(model.parameters()), Subclass(model.parameters()))[1],
+    "wrapper": lambda model: Wrapper(torch.optim.SGD(model.parameters()), model.parameters()),
+    "wrapper of its own weights": lambda model: Wrapper(torch.optim.SGD(model.parameters()), [torch.zeros(1)]),
+    "copies": lambda model: torch.optim.SGD(copy.deepcopy(model).parameters()),
+    "one flat copy": lambda model: torch.optim.SGD([torch.zeros(5)]),
+}
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_each_step_counts_once(here, kind):
+    assert watched_steps(OPTIMIZERS[kind]) == [1, 3, 5]
+
+
+def test_a_step_that_raised_does_not_hide_the_next(here):
+    def step(optimizer, loss):
+        with pytest.raises(ZeroDivisionError):
+            optimizer.step(lambda: 1 / 0)
+        optimizer.step()
+
+    assert watched_steps(lambda model: torch.optim.SGD(model.parameters()), step) == [1, 3, 5]
+
+
+@pytest.mark.parametrize(
+    ("make", "after"),
+    [(OPTIMIZERS["copies"], lambda model: model.zero_grad()), (lambda model: torch.optim.SGD([torch.zeros(1)]), id)],
+    ids=["gradients moved to the copies", "no optimizer"],
+)
+def test_a_watch_that_sees_no_step_says_so(here, make, after):
+    with pytest.warns(LoggingWarning, match="watch.. logged nothing for a model"):
+        assert watched_steps(make, after=after) == []
+
+
+def test_a_compiled_step_stays_one_graph_and_is_watched(here):
+    counter = CompileCounter()
+    step = torch.compile(lambda optimizer: optimizer.step(), backend=counter)
+    assert watched_steps(lambda model: torch.optim.Adam(model.parameters()), lambda one, loss: step(one)) == [1, 3, 5]
+    assert counter.frame_count == 1
