@@ -1,114 +1,145 @@
-"""``histogram.stats`` for many XLA tensors, as one operation with one small result.
+"""``histogram.stats`` for many XLA tensors, as one graph with one small result.
 
-It is written for XLA's own builder and not in torch, for three reasons. It is traced once, not at every watched step. A
-real loop bounds its memory, however large a tensor is. And it stays in float32 under ``XLA_USE_BF16``, which
-Lightning's ``bf16-true`` sets.
+It is written for XLA's own builder and not in torch, for three reasons. It is traced once, not at every watched step.
+Real loops bound its memory and its compile time. And it stays in float32 under ``XLA_USE_BF16``, which Lightning's
+``bf16-true`` sets.
+
+Under SPMD each device works on its own shards, and no tensor is gathered. But no shard can be counted until the bounds
+of the whole tensor are known, so the devices all-reduce the bounds, and then the counts. Every host must therefore run
+the graph. If no tensor is sharded, it holds no collective.
 """
 
 import math
-import struct
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch_xla.core.xla_builder as xb
+import torch_xla.distributed.spmd as xs
+import torch_xla.runtime as xr
 from torch import Tensor
 from torch_xla.core import xla_op_registry
 
 from lightning_wandb_xla.metrics.histogram import BINS, Stats
+from lightning_wandb_xla.metrics.histogram_loops import Layout, Op, constant, fold
+from lightning_wandb_xla.upstream import xla_sharding
 
-CHUNK = 1 << 16
 _SIDE = math.isqrt(BINS)
-
-Op = Any
+#: A TPU only emulates 64-bit integers, so a count is two 32-bit digits in this base. 32,768 devices can add theirs up.
+_BASE = 1 << 16
 
 
 def compute(tensors: Sequence[Tensor]) -> Tensor:
-    """Pending, with one row a tensor. None of them may be empty."""
-    return _operation(*tensors)
+    """Pending, with one row a tensor, and whole on every device. No tensor may be empty."""
+    layouts = [Layout(tuple(t.shape), str(t.dtype), xla_sharding.sharding(t)) for t in tensors]
+    order = sorted(range(len(tensors)), key=layouts.__getitem__)
+    whole, sharded = ([i for i in order if bool(layouts[i].sharding) is wanted] for wanted in (False, True))
+    parts = [
+        measure(*(tensors[i] for i in part), layouts=[layouts[i] for i in part])
+        for measure, part in ((_WHOLE, whole), (_sharded, sharded))
+        if part
+    ]
+    return _LABEL(*parts, labels=[(i, *divmod(tensors[i].numel(), _BASE)) for i in whole + sharded])
 
 
 def decode(result: Tensor) -> list[Stats]:
-    numbers = result[:, BINS:-1].contiguous().view(torch.float32).tolist()
+    """From a copy of ``compute``'s result on the host, in the order of its tensors."""
+    rows = result.numpy()
+    rows = rows[rows[:, 0].argsort()]
+    sizes = rows[:, 1].astype("int64") * _BASE + rows[:, 2]
+    counts = rows[:, 3 : 3 + BINS].astype("int64") * _BASE + rows[:, 3 + BINS : -4]
+    columns = (counts, rows[:, -4:].view("float32"), sizes - counts.sum(1))
     return [
-        Stats(row[:BINS], low, high, scale * math.sqrt(squares), row[-1])
-        for row, (low, high, scale, squares) in zip(result.tolist(), numbers, strict=True)
+        Stats(bins, -minus_low, high, scale * math.sqrt(squares), nonfinite)
+        for bins, (minus_low, high, scale, squares), nonfinite in zip(*(c.tolist() for c in columns), strict=True)
     ]
 
 
-def _build(*tensors: Op) -> Op:
-    return xb.Op.concat_in_dim([_stats(tensor).reshape([1, BINS + 5]) for tensor in tensors], 0)
+def _sharded(*tensors: Tensor, layouts: list[Layout]) -> Tensor:
+    """``_whole`` in pieces, since the builder has no all-reduce."""
+    devices = xr.global_runtime_device_count()
+    mesh = xs.Mesh(list(range(devices)), (devices,))
+    numbers = torch.arange(devices, dtype=torch.int32, device=tensors[0].device)
+    device = xs.enable_manual_sharding(numbers, (0,), mesh=mesh).global_tensor
+    shards = [xla_sharding.own_shard(tensor) for tensor in tensors]
+    bounds = xla_sharding.all_reduce("max", _BOUNDS(device, *shards, layouts=layouts), devices)
+    sums = (xla_sharding.all_reduce("sum", one, devices) for one in _SUMS(bounds, device, *shards, layouts=layouts))
+    rows = _PACK(bounds, *sums)
+    return xs.disable_manual_sharding(rows, (None, None), rows.shape, mesh=mesh).global_tensor
 
 
-def _constant(like: Op, value: float, dtype: str = "f32") -> Op:
-    """A float goes by way of its bits, since ``XLA_USE_BF16`` would round it."""
-    if dtype == "s32":
-        return xb.Op.scalar(like.builder(), value, dtype)
-    return _constant(like, struct.unpack("i", struct.pack("f", value))[0], "s32").bitcast(dtype)
+def _whole(*tensors: Op, layouts: list[Layout]) -> Op:
+    device = constant(tensors[0], 0, "s32")
+    bounds = _bounds(device, *tensors, layouts=layouts)
+    return _pack(bounds, *fold(_count, _empty_sums(bounds), device, tensors, layouts))
+
+
+def _bounds(device: Op, *tensors: Op, layouts: list[Layout]) -> Op:
+    """Minus the lowest finite value, and the highest, so that one maximum combines both."""
+    return fold(_widen, [constant(device, -math.inf).broadcast([len(tensors), 2])], device, tensors, layouts)[0]
+
+
+def _sums(bounds: Op, device: Op, *tensors: Op, layouts: list[Layout]) -> Op:
+    return xb.Op.tuple(fold(_count, _empty_sums(bounds), device, tensors, layouts)[:2])
+
+
+def _empty_sums(bounds: Op) -> list[Op]:
+    """The tables that ``_count`` takes: both digits of the counts, the sum of the scaled squares, and the bounds."""
+    rows = bounds.shape().sizes[0]
+    return [constant(bounds, 0, "s32").broadcast([rows, 2 * BINS]), constant(bounds, 0).broadcast([rows, 1]), bounds]
+
+
+def _pack(bounds: Op, counts: Op, squares: Op, *_: Op) -> Op:
+    scales = _scale(bounds.slice_in_dim(0, 1, 1), bounds.slice_in_dim(1, 2, 1))
+    return xb.Op.concat_in_dim([counts, *(floats.bitcast("s32") for floats in (bounds, scales, squares))], 1)
+
+
+def _label(*parts: Op, labels: list[tuple[int, int, int]]) -> Op:
+    """Begin each row with its tensor's place in the caller's order, and the two digits of its size."""
+    table = xb.Op.constant(parts[0].builder(), torch.tensor(labels, dtype=torch.int32))
+    return xb.Op.concat_in_dim([table, xb.Op.concat_in_dim(parts, 0)], 1)
 
 
 def _is_finite(x: Op) -> Op:
-    return (x > _constant(x, -math.inf)) & (x < _constant(x, math.inf))
+    return (x > constant(x, -math.inf)) & (x < constant(x, math.inf))
 
 
 def _or_else(keep: Op, x: Op, value: float) -> Op:
-    return keep.select(x, _constant(x, value).broadcast(x.shape().sizes))
+    return keep.select(x, constant(x, value).broadcast(x.shape().sizes))
 
 
-def _fold(flat: Op, state: list[Op], update: Callable[..., list[Op]]) -> list[Op]:
-    """``state = update(values, mask, *state)`` over the chunks, in float32. The mask marks the finite values."""
-    (size,) = flat.shape().sizes
-    if size <= CHUNK:
-        x = flat.cast("f32")
-        return update(x, _is_finite(x), *state)
-
-    def body(start: Op, flat: Op, *state: Op) -> list[Op]:
-        begin = start.min(_constant(start, size - CHUNK, "s32"))  # the last chunk overlaps the one before
-        x = flat.dynamic_slice([begin], [CHUNK]).cast("f32")
-        fresh = xb.Op.iota(x.builder(), xb.mkshape("s32", [CHUNK]), 0) + begin >= start
-        return [start + _constant(start, CHUNK, "s32"), flat, *update(x, _is_finite(x) & fresh, *state)]
-
-    loop = xb.Op.mkwhile(
-        [_constant(flat, 0, "s32"), flat, *state], lambda start, *_: start < _constant(start, size, "s32"), body
-    )
-    return [loop.get_tuple_element(2 + i) for i in range(len(state))]
+def _scale(minus_low: Op, high: Op) -> Op:
+    """Brings values to about 1, so that neither their range nor squares overflow. XLA may divide by a reciprocal."""
+    return minus_low.max(high).max(constant(high, 1e-30)).min(constant(high, 1e30))
 
 
-def _bounds(x: Op, keep: Op, low: Op, high: Op) -> list[Op]:
-    return [
-        _or_else(keep, x, math.inf).reduce_all(low, xb.Op.min),
-        _or_else(keep, x, -math.inf).reduce_all(high, xb.Op.max),
-    ]
+def _widen(x: Op, mask: Op, bounds: Op) -> list[Op]:
+    keep = mask & _is_finite(x)
+    found = [_or_else(keep, side, -math.inf).reduce_all(constant(x, -math.inf), xb.Op.max) for side in (-x, x)]
+    return [bounds.max(xb.Op.concat_in_dim([one.reshape([1]) for one in found], 0))]
 
 
-def _count(x: Op, keep: Op, counts: Op, squares: Op, low: Op, high: Op, scale: Op) -> list[Op]:
-    (size,) = x.shape().sizes
-    x, start, width = _or_else(keep, x, 0) / scale, low / scale, high / scale - low / scale
-    position = (x - start) / width.max(_constant(x, 1e-30)) * _constant(x, BINS)
-    index = _or_else(keep, position.clamp(_constant(x, 0), _constant(x, BINS - 1)), BINS).cast("s32")
+def _count(x: Op, mask: Op, counts: Op, squares: Op, bounds: Op) -> list[Op]:
+    shape, keep = x.shape().sizes, mask & _is_finite(x)
+    minus_low, high = (bounds.slice_in_dim(i, i + 1, 0).reshape([]) for i in (0, 1))
+    scale = _scale(minus_low, high)
+    x, offset = _or_else(keep, x, 0) / scale, minus_low / scale
+    width = (high / scale + offset).max(constant(x, 1e-30)) / constant(x, BINS)
+    last_bin, no_bin = (width * constant(x, BINS + half) for half in (-0.5, 0.5))
+    # The division comes last, since XLA repeats whatever follows it for each entry of the matrices below.
+    position = keep.select((x + offset).clamp(constant(x, 0), last_bin), no_bin.broadcast(shape)) / width
+    index = position.cast("s32").reshape([size := math.prod(shape)])
     # Bin 8r + c is entry (r, c) of a product of two one-hot matrices. A TPU would run a scatter one value at a time.
-    side = _constant(x, _SIDE, "s32")
+    side, base = constant(x, _SIDE, "s32"), constant(x, _BASE, "s32")
     rows, columns = (
-        (digit.broadcast_in_dim(shape, [1 - axis]) == xb.Op.iota(x.builder(), xb.mkshape("s32", shape), axis)).cast(
-            "f32"
-        )
-        for digit, shape, axis in ((index / side, [_SIDE, size], 0), (index % side, [size, _SIDE], 1))
+        digit.broadcast_in_dim(matrix, [1 - axis]) == xb.Op.iota(x.builder(), xb.mkshape("s32", matrix), axis)
+        for digit, matrix, axis in ((index / side, [_SIDE, size], 0), (index % side, [size, _SIDE], 1))
     )
-    counts += (rows @ columns).cast("s32").reshape([BINS])
-    return [counts, squares + (x * x).reduce_all(_constant(x, 0), xb.Op.__add__), low, high, scale]
+    added = (rows.cast("f32") @ columns.cast("f32")).cast("s32").reshape([BINS])
+    units = counts.slice_in_dim(BINS, 2 * BINS, 0) + added
+    counts = xb.Op.concat_in_dim([counts.slice_in_dim(0, BINS, 0) + units / base, units % base], 0)
+    return [counts, squares + (x * x).reduce_all(constant(x, 0), xb.Op.__add__), bounds]
 
 
-def _stats(tensor: Op) -> Op:
-    size = math.prod(tensor.shape().sizes)
-    flat = tensor.reshape([size])
-    low, high = _fold(flat, [_constant(flat, math.inf), _constant(flat, -math.inf)], _bounds)
-    # Scaled to about 1, so that neither the range nor the squares overflow. XLA may divide by way of a reciprocal.
-    scale = (-low).max(high).clamp(_constant(flat, 1e-30), _constant(flat, 1e30))
-    zero = _constant(flat, 0, "s32")
-    counts, squares, *_ = _fold(flat, [zero.broadcast([BINS]), _constant(flat, 0), low, high, scale], _count)
-    nonfinite = _constant(flat, size, "s32") - counts.reduce_all(zero, xb.Op.__add__)
-    numbers = [number.bitcast("s32").reshape([1]) for number in (low, high, scale, squares)]
-    return xb.Op.concat_in_dim([counts, *numbers, nonfinite.reshape([1])], 0)
-
-
-_operation = xla_op_registry.register("watch_stats", _build)
+_WHOLE, _BOUNDS, _SUMS, _PACK, _LABEL = (
+    xla_op_registry.register(f"watch{build.__name__}", build) for build in (_whole, _bounds, _sums, _pack, _label)
+)

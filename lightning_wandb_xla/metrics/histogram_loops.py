@@ -1,0 +1,133 @@
+"""Loops in XLA's builder over many tensors, with code for each distinct shape and not for each tensor.
+
+XLA compiles each operation of a graph anew, even if it has just compiled the same one for another tensor. So tensors
+that are alike share one loop, which copies one of them at a time and works through it in blocks.
+"""
+
+import functools
+import itertools
+import math
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch_xla.core.xla_builder as xb
+
+from lightning_wandb_xla.upstream import xla_sharding
+
+#: The most values in a block.
+CHUNK = 1 << 16
+#: An axis of this length needs 64-bit indices, which a TPU only emulates.
+LONG_AXIS = 1 << 31
+
+Op = Any
+Update = Callable[..., list[Op]]
+
+
+class Layout(NamedTuple):
+    """What tensors must have in common to share a loop."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    sharding: str
+
+
+def constant(like: Op, value: float, dtype: str = "f32") -> Op:
+    """A float goes by way of its bits, since ``XLA_USE_BF16`` would round it."""
+    if dtype != "f32":
+        return xb.Op.scalar(like.builder(), value, dtype)
+    return constant(like, struct.unpack("i", struct.pack("f", value))[0], "s32").bitcast(dtype)
+
+
+def fold(update: Update, tables: list[Op], device: Op, tensors: Sequence[Op], layouts: Sequence[Layout]) -> list[Op]:
+    """Run ``rows = update(values, mask, *rows)`` over the blocks of each tensor, with that tensor's row of each table.
+
+    Equal layouts must be adjacent to share a loop, and ``device`` is this device's number under manual sharding.
+    The values are in float32. Over all blocks and devices, the mask is true once for each value of a tensor.
+    """
+    first = 0
+    for layout, alike in itertools.groupby(layouts):
+        count = len(list(alike))
+        # Each loop takes the tables from the one before, so no two of them hold a copy at once.
+        tables = _fold_alike(update, tables, first, tensors[first : first + count], _extents(layout, device))
+        first += count
+    return tables
+
+
+def _fold_alike(update: Update, tables: list[Op], first: int, tensors: Sequence[Op], extents: Op) -> list[Op]:
+    def body(index: Op, tables: list[Op], tree: Op, extents: Op) -> list[Op]:
+        at = [index + constant(index, first, "s32"), constant(index, 0, "s32")]
+        widths = [table.shape().sizes[1] for table in tables]
+        rows = [table.dynamic_slice(at, [1, n]).reshape([n]) for table, n in zip(tables, widths, strict=True)]
+        bits = [index & constant(index, 1 << bit, "s32") for bit in range((len(tensors) - 1).bit_length())]
+        tensor = _pick(tree, *(bit > constant(index, 0, "s32") for bit in bits))
+        rows = _fold_blocks(update, rows, tensor, extents)
+        return [table.dynamic_update_slice(row.broadcast([1]), at) for table, row in zip(tables, rows, strict=True)]
+
+    return _repeat(len(tensors), body, tables, _tree(tensors), extents)
+
+
+def _tree(tensors: Sequence[Op]) -> Op:
+    """Nested pairs. The lowest bit of a tensor's index says which half holds it, and so on."""
+    return tensors[0] if len(tensors) == 1 else xb.Op.tuple([_tree(tensors[0::2]), _tree(tensors[1::2])])
+
+
+def _pick(tree: Op, *bits: Op) -> Op:
+    """Conditionals need no code for each tensor, and unlike a stack they do not copy them all."""
+    if not tree.shape().is_tuple():
+        return tree
+    even, odd = (xb.Op.tuple([tree.get_tuple_element(half), *bits[1:]]) for half in (0, 1))
+    return bits[0].conditional(odd, even, _pick, _pick)
+
+
+def _fold_blocks(update: Update, rows: list[Op], tensor: Op, extents: Op) -> list[Op]:
+    """Blocks keep the tensor's axes. To flatten it would copy it on a TPU, and might overflow a 32-bit index."""
+    shape, dtype = tensor.shape().sizes, extents.shape().dtype
+    block: list[int] = []
+    for size in reversed(shape):
+        pieces = math.ceil(size / (CHUNK // math.prod(block)))
+        block.insert(0, math.ceil(size / pieces))
+    grid = [math.ceil(size / step) for size, step in zip(shape, block, strict=True)]
+
+    def body(index: Op, rows: list[Op], tensor: Op, extents: Op) -> list[Op]:
+        number = functools.partial(constant, index, dtype=dtype)
+        begins, mask = [], constant(index, True, "pred").broadcast(block)
+        for axis, (size, step) in enumerate(zip(shape, block, strict=True)):
+            start = index.cast(dtype) / number(math.prod(grid[axis + 1 :])) % number(grid[axis]) * number(step)
+            begins.append(start.min(number(size - step)))  # The last block overlaps the one before it.
+            position = xb.Op.iota(index.builder(), xb.mkshape(dtype, block), axis) + begins[-1]
+            mask &= (position >= start) & (position < extents.slice_in_dim(axis, axis + 1, 0).reshape([]))
+        values = tensor.dynamic_slice(begins, block) if shape else tensor
+        return update(values.cast("f32"), mask, *rows)
+
+    return _repeat(math.prod(grid), body, rows, tensor, extents)
+
+
+def _extents(layout: Layout, device: Op) -> Op:
+    """How far this device's values reach along each axis: short of the padding, and nowhere in a repeated shard."""
+    dtype = torch.int32 if max(layout.shape, default=0) < LONG_AXIS else torch.int64
+    if not layout.sharding:
+        return xb.Op.constant(device.builder(), torch.tensor(layout.shape, dtype=dtype))
+    holders = xla_sharding.holders(layout.sharding)
+    steps = -(-np.array(layout.shape) // holders.shape)
+    table = np.zeros((holders.max() + 2, holders.ndim), np.int64)  # Devices past the end read the last row.
+    for place, holder in np.ndenumerate(holders):
+        table[holder] = layout.shape - steps * place
+    at = [device.reshape([]), constant(device, 0, "s32")]
+    row = xb.Op.constant(device.builder(), torch.tensor(table, dtype=dtype)).dynamic_slice(at, [1, holders.ndim])
+    return row.reshape([holders.ndim])
+
+
+def _repeat(times: int, body: Update, state: list[Op], *fixed: Op) -> list[Op]:
+    """Run ``state = body(index, state, *fixed)`` for each index below ``times``."""
+    zero, size = constant(state[0], 0, "s32"), len(state)
+    if times == 1:
+        return body(zero, state, *fixed)
+
+    def step(index: Op, *rest: Op) -> list[Op]:
+        return [index + constant(index, 1, "s32"), *body(index, list(rest[:size]), *rest[size:]), *rest[size:]]
+
+    loop = xb.Op.mkwhile([zero, *state, *fixed], lambda index, *_: index < constant(index, times, "s32"), step)
+    return [loop.get_tuple_element(1 + i) for i in range(size)]
