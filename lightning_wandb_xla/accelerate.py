@@ -9,7 +9,7 @@ from torch import nn
 from lightning_wandb_xla.adapter.holder import Holder
 from lightning_wandb_xla.run import options
 from lightning_wandb_xla.session import start
-from lightning_wandb_xla.session.session import Features
+from lightning_wandb_xla.session.plan import Features
 from lightning_wandb_xla.upstream import accelerate as upstream
 from lightning_wandb_xla.upstream import patches
 

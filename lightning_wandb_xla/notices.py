@@ -11,7 +11,9 @@ class LoggingWarning(UserWarning):
 
 
 def write(text: str) -> None:
-    with contextlib.suppress(OSError, ValueError):  # the stream may be closed, or on a full disk
+    with contextlib.suppress(
+        OSError, ValueError, AttributeError
+    ):  # the stream may be closed, absent, or on a full disk
         sys.stderr.write(text)
         sys.stderr.flush()
 

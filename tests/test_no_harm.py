@@ -54,6 +54,11 @@ def test_the_users_own_run_keeps_the_globals(here):
 
 
 class Unprintable(Exception):
+    def __getattr__(self, name):
+        if name == "__notes__" and sys._getframe(1).f_globals["__name__"] == "traceback":
+            raise KeyError(name)
+        raise AttributeError(name)
+
     def __str__(self):
         raise RuntimeError("no text")
 

@@ -102,7 +102,12 @@ def foreign_assignments(source):
     """wandb's runs and ``sys`` are set up through their attributes."""
     for node in ast.walk(ast.parse(source)):
         is_assigned = isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load)
-        if is_assigned and ast.unparse(node.value) not in ("self", "run", "sys") or isinstance(node, ast.Attribute) and re.fullmatch(r"(vars\(.*\)|.*\.__dict__)\.update", ast.unparse(node)):
+        if (
+            is_assigned
+            and ast.unparse(node.value) not in ("self", "run", "sys")
+            or isinstance(node, ast.Attribute)
+            and re.fullmatch(r"(vars\(.*\)|.*\.__dict__)\.update", ast.unparse(node))
+        ):
             yield ast.unparse(node)
 
 

@@ -8,7 +8,7 @@ from harness import Job
 
 @pytest.fixture(scope="module")
 def on_xla(tmp_path_factory):
-    ways = ("xmp-inside", "xmp", "launch", "shared", "failing")
+    ways = ("xmp-inside", "xmp", "launch", "shared", "failing", "outlived")
     return Job(tmp_path_factory.mktemp("job"), "plain_launchers.py", *ways, layout="2x2").wait()
 
 
@@ -21,6 +21,13 @@ def assert_exact(run):
 @pytest.mark.parametrize("way", ["xmp-inside", "xmp", "launch"])
 def test_torch_xlas_launchers(on_xla, way):
     assert_exact(on_xla.run(way))
+    assert [note["version"] for note in on_xla.notes(f"version {way}")] == [on_xla.run(way).id] * 4
+
+
+@pytest.mark.xla
+def test_a_thread_that_logs_after_its_core_has_left_fails_nothing(on_xla):
+    run = on_xla.run("outlived")
+    assert (run.summary["late"], run.exit_code) == (0, 0) and on_xla.warnings == []
 
 
 @pytest.mark.xla
@@ -42,7 +49,7 @@ def test_a_model_that_two_threads_share_is_named_with_its_cure(on_xla):
 
 @pytest.mark.xla
 def test_a_caught_failure_of_a_core_that_never_logged_fails_the_run(on_xla):
-    run = on_xla.run("failing")
+    run = on_xla.run("failing", "outlived")
     assert run.exit_code == 1 and run.summary["failure"] == "core 1: ValueError: boom"
 
 

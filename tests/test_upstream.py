@@ -128,9 +128,9 @@ def test_wandb_can_still_be_told_to_close_a_runs_file():
 
 
 def test_filelock_still_refuses_forks_that_overlap(tmp_path):
-    """It does so through an audit hook, which it installs from Python 3.12. An earlier Python passes for that one."""
+    """It does so through an audit hook, which its first lock installs from Python 3.12. Here any passes for that."""
     script = """
-        import asyncio, os, sqlite3, sys, threading
+        import os, sys, threading
         from unittest import mock
 
         def fork():
@@ -146,8 +146,9 @@ def test_filelock_still_refuses_forks_that_overlap(tmp_path):
                 thread.join(3)  # a fork that is not refused waits for ours, on another hook's lock
 
         os.register_at_fork(before=overlap)  # registered before filelock's hook, so it runs after it
-        with mock.patch("sys.version_info", max(tuple(sys.version_info), (3, 12, 0, "final", 0))):
-            from filelock import FileLock
+        from filelock import FileLock
+        with mock.patch("sys.version_info", max(tuple(sys.version_info), (3, 12))), FileLock("lock"):
+            pass
         fork()
     """
     assert "os.fork is unsafe while filelock" in Job(tmp_path, textwrap.dedent(script), prefix=["-c"]).wait().output

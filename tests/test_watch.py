@@ -120,7 +120,7 @@ def test_wandbs_own_watch_and_unwatch_come_to_us(here):
 
 
 def test_a_fault_in_watch_does_not_end_training(here, monkeypatch):
-    monkeypatch.setattr(histogram, "stats", lambda tensor: 1 / 0)
+    monkeypatch.setattr(histogram, "stats_of_all", lambda tensors: 1 / 0)
     with XlaSafeWandbLogger() as logger, pytest.warns(LoggingWarning, match="ZeroDivisionError") as caught:
         logger.watch(model := nn.Linear(4, 1), log_freq=1)
         loop(logger, model, torch.optim.SGD(model.parameters(), lr=0.1))

@@ -64,5 +64,5 @@ class RankMixin:
         if sessions or not self._is_automatic:
             ownership.claim(lightning.unwrapped(module))
         for session in sessions:
-            if session.strategy_core is None and fabric.world_size == 1:
+            if session.callers.strategy_core is None and fabric.world_size == 1:
                 stages.join(session, cores.strategy_core(fabric.strategy), tell_all_hosts=False)

@@ -17,7 +17,7 @@ from lightning_wandb_xla.notices import warn
 from lightning_wandb_xla.run import options, resume
 from lightning_wandb_xla.run.rows import STEP, Row
 from lightning_wandb_xla.session import start, stored
-from lightning_wandb_xla.session.session import Features
+from lightning_wandb_xla.session.plan import Features
 from lightning_wandb_xla.session.state import Phase
 from lightning_wandb_xla.upstream import lightning
 

@@ -2,6 +2,7 @@
 
 import os
 import traceback
+from collections.abc import Callable
 
 from lightning_wandb_xla import notices
 from lightning_wandb_xla.job import credentials
@@ -28,23 +29,27 @@ def depart(folder: SharedFolder, ordinal: int) -> None:
 
 
 def summary(error: BaseException) -> str:
-    """One line. ``str(error)`` may itself raise, which ``traceback`` allows for."""
-    text = "".join(traceback.format_exception_only(error)).strip().partition(":")[2]
-    return credentials.hide(f"{type(error).__name__}:{text}")[:500]
+    text = _formatted(traceback.format_exception_only, error).strip().partition(":")[2]
+    return f"{type(error).__name__}:{text}"[:500]
 
 
 def post(folder: SharedFolder, ordinal: int | None, error: BaseException) -> None:
     name, who = ("launcher", "the launcher") if ordinal is None else (ordinal, f"core {ordinal}")
-    folder.post(f"failure-{name}", [f"{who}: {summary(error)}", _traceback(error), os.getpid()])
+    folder.post(
+        f"failure-{name}", [f"{who}: {summary(error)}", _formatted(traceback.format_exception, error), os.getpid()]
+    )
 
 
 def announce(ordinal: int, error: BaseException) -> None:
     """The launcher prints it only when every other core has returned, which on a TPU they never do."""
-    notices.write(f"Core {ordinal} failed:\n{_traceback(error)}")
+    notices.write(f"Core {ordinal} failed:\n{_formatted(traceback.format_exception, error)}")
 
 
-def _traceback(error: BaseException) -> str:
-    return credentials.hide("".join(traceback.format_exception(error)))
+def _formatted(format: Callable[[BaseException], list[str]], error: BaseException) -> str:
+    try:
+        return credentials.hide("".join(format(error)))
+    except Exception:  # the exception's own methods may raise
+        return f"{type(error).__name__}: it cannot be printed\n"
 
 
 def _cores(folder: SharedFolder, alive: bool) -> list[str]:

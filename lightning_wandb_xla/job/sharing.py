@@ -58,16 +58,18 @@ def _decode(data: bytes | None) -> Message:
 
 
 class Directory:
-    """Where one process looks up one run, and enters it for the others.
+    """Where one process looks up one run, and enters it for the others."""
 
-    ``number`` counts the loggers that this process has constructed. Under torchrun it is all that two ranks share.
-    """
-
-    def __init__(self, folder: SharedFolder, number: int | None = None, run: wandb_run.Run = None) -> None:
-        self._folder, self._number = folder, number
+    def __init__(self, folder: SharedFolder, run: wandb_run.Run = None) -> None:
+        self._folder = folder
+        self._number: int | None = None
         self._inherited = run  # a forked child reads the parent's run as it was, and only if it is asked
         self._details: Details | None = None
         self._expected: bool | None = None  # another core is creating the run now; False once we have waited
+
+    def number_it(self, number: int) -> None:
+        """It counts the loggers that this process has constructed. Under torchrun it is all that two ranks share."""
+        self._number = number
 
     def publish(self, handle: Handle, details: Details) -> None:
         self.share(details)

@@ -138,6 +138,8 @@ class Entry(NamedTuple):
     is_done: Callable[[], bool] | None = None
     #: Whether every core has such an entry, so that all of them may sync for it.
     is_shared: bool = True
+    #: How many rows of the run are lost if it is never sent.
+    rows: int = 1
 
     def is_ready(self) -> bool:
         return (self.reading is None or self.reading.is_ready()) and (self.is_done is None or self.is_done())
@@ -155,6 +157,10 @@ class Backlog:
 
     def __bool__(self) -> bool:
         return bool(self._held)
+
+    @property
+    def rows(self) -> int:
+        return sum(entry.rows for entry in list(self._held) if entry.send is not None)
 
     def add(self, entry: Entry, is_only_core: bool = False) -> None:
         """A key that comes a second time shows a loop that does not sync, whose graph would grow with each turn."""
@@ -191,7 +197,7 @@ class Backlog:
                     raise RuntimeError
                 _send(entry)
             except RuntimeError:  # also the device's error, but the core is already leaving with one
-                dropped += 1
+                dropped += entry.rows
         return dropped
 
     def _after_sync(self) -> None:

@@ -36,6 +36,11 @@ class Recorder:
             return False
         return True
 
+    @property
+    def held_rows(self) -> int:
+        """Of all the cores."""
+        return sum(backlog.rows for backlog in list(self._backlogs.values()))
+
     def is_waiting_for_a_sync(self) -> bool:
         return bool(self._backlogs.get(deferred.this_core()))
 
@@ -143,7 +148,7 @@ class Recorder:
     def after_rows(self, job: Job, rows: int = 0) -> None:
         """Run ``job`` on the sender's thread, after the rows that the caller has logged."""
         put = functools.partial(self._sender.put, job, rows)
-        self._backlogs[deferred.this_core()].add(Entry(put)) if self._backlogs else put()
+        self._backlogs[deferred.this_core()].add(Entry(put, rows=rows)) if self._backlogs else put()
 
     def compute_the_rest(self) -> None:
         """As a core leaves. Every core has to call it."""

@@ -184,8 +184,7 @@ class Watcher:
             self._sample = [("gradients", name, Peek(grad, hold=bool(self._everywhere))) for name, grad in found]
         elif self._context.writer() is not None:
             scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales by itself
-            for name, grad in found:
-                self._data.update(histogram.stats(grad if scale is None else grad / scale).as_row("gradients", name))
+            self._data = _as_row("gradients", [(name, grad if scale is None else grad / scale) for name, grad in found])
 
     def _log(self) -> None:
         sample, data, self._sample, self._data = self._sample, self._data, [], {}
@@ -200,8 +199,7 @@ class Watcher:
             measure = functools.partial(self._measure, sample, row, sink)
             recorder.after_sync(measure, sends=sink is not None, is_shared=bool(self._everywhere))
         elif sink is not None:
-            for name, parameter in parameters:
-                data.update(histogram.stats(parameter).as_row("parameters", name))
+            data.update(_as_row("parameters", parameters))
             recorder.after_rows(functools.partial(sink.add, row), rows=1)
 
     def _measure(self, sample: list[_Sampled], row: Row, sink: Connection | None) -> Callable[[], None] | None:
@@ -223,6 +221,13 @@ class Watcher:
             sink.add(row)
 
         return send
+
+
+def _as_row(kind: str, named: list[tuple[str, Tensor]]) -> dict[str, Any]:
+    row: dict[str, Any] = {}
+    for (name, _), stats in zip(named, histogram.stats_of_all([tensor for _, tensor in named]), strict=True):
+        row.update(stats.as_row(kind, name))
+    return row
 
 
 def _on_device(tensors: list[Tensor]) -> Callable[[], list[histogram.Stats]]:

@@ -19,6 +19,10 @@ def check(log: str | None, log_freq: int) -> None:
         raise ValueError(f"The watch frequency counts optimizer steps, so it must be 1 or more, not {log_freq!r}.")
 
 
+def _as_list(models: Any) -> list[Any]:
+    return list(models) if isinstance(models, list | tuple) else [models]
+
+
 class WatchList:
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -46,7 +50,7 @@ class WatchList:
         mine, core = [one for one in self._watchers if one.core in (None, cores.thread_core())], self._context.core()
         following = max((one.index + 1 for one in mine), default=0)
         index = next((one.index for one in mine if one.model is model), following)
-        self.remove([model])
+        self.unwatch(model)
         if core is not None:
             self._context.folder.post(f"watch-{index}-{core.ordinal}")
         is_known = everywhere or core is None or core.world == 1
@@ -59,9 +63,22 @@ class WatchList:
             steps.listen(watcher)
         return watcher
 
-    def remove(self, models: list[Any] | None) -> None:
+    def watch(
+        self,
+        models: Any,
+        criterion: Any = None,
+        log: str | None = "gradients",
+        log_freq: int = 1000,
+        idx: int | None = None,
+        log_graph: bool = False,
+    ) -> None:
+        """What ``run.watch`` becomes."""
+        for model in _as_list(models):
+            self.add(model, log, log_freq, log_graph)
+
+    def unwatch(self, models: Any = None) -> None:
         for watcher in self.of_this_core():
-            if models is None or watcher.model in map(lightning.unwrapped, models):
+            if models is None or watcher.model in map(lightning.unwrapped, _as_list(models)):
                 watcher.stop()
                 steps.forget(watcher)
 

@@ -8,6 +8,8 @@ from lightning_wandb_xla.job.folder import SharedFolder
 from lightning_wandb_xla.notices import Once, say
 
 KEY = "lost_rows"
+PENDING = "their step had not run when the core stopped"
+_WAITING = "wandb or the device had stopped answering"
 
 
 class Losses:
@@ -17,7 +19,7 @@ class Losses:
         self._folder, self._once = folder, Once()
         self._counts: collections.Counter[str] = collections.Counter()
         self._reported: dict[str, int] = {}
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def add(self, cause: str, rows: int = 1, warn: bool = True) -> None:
         """``cause`` follows the word "because". Its details go in brackets."""
@@ -28,10 +30,10 @@ class Losses:
             if warn:
                 self._once(kind, f"Rows are being lost because {cause}. The run's {KEY!r} will count them.")
 
-    def report(self, waiting: int = 0) -> None:
-        """Say the count if it has changed. ``waiting`` rows are lost if this process ends now."""
+    def report(self, waiting: int, pending: int) -> None:
+        """Say the count if it has changed. The ``waiting`` and ``pending`` rows are lost if this process ends now."""
         with self._lock:
-            counts = dict(+collections.Counter({**self._counts, "wandb or the device had stopped answering": waiting}))
+            counts = dict(self._counts + collections.Counter({_WAITING: waiting, PENDING: pending}))
         if counts != self._reported:
             self._reported = counts
             self._folder.post(f"lost-{os.getpid()}", sum(counts.values()))

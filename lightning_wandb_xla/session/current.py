@@ -9,6 +9,7 @@ The caller holds the process's lock.
 import functools
 import inspect
 import threading
+import weakref
 from typing import Any
 
 from lightning_wandb_xla.notices import warn
@@ -18,16 +19,8 @@ from lightning_wandb_xla.session.session import Session
 from lightning_wandb_xla.session.state import Ender, Phase
 from lightning_wandb_xla.upstream import patches, python, wandb_globals, wandb_service
 
-
-class _Choice(threading.local):
-    session: Session | None = None
-    has_chosen = False
-
-    def set(self, session: Session | None) -> None:
-        self.session, self.has_chosen = session, True
-
-
-_mine = _Choice()
+#: What each thread has chosen. None once that has finished.
+_choices: weakref.WeakKeyDictionary[threading.Thread, Session | None] = weakref.WeakKeyDictionary()
 #: The last choice of any thread, and that thread.
 _latest: tuple[Session, threading.Thread] | None = None
 
@@ -38,15 +31,21 @@ def latest() -> Session | None:
 
 def of_this_thread() -> Session | None:
     """A thread whose own run has ended does not get that of another thread, while that is alive to use it."""
-    if _mine.session is not None and _mine.session.state.phase is not Phase.FINISHED:
-        return _mine.session
-    last = _latest
-    return None if last is None or (_mine.has_chosen and last[1].is_alive()) else last[0]
+    thread, last = threading.current_thread(), _latest
+    if (mine := _choices.get(thread)) is not None:
+        return mine
+    return None if last is None or (thread in _choices and last[1].is_alive()) else last[0]
+
+
+def is_another_threads(session: Session) -> bool:
+    """If so, that thread can still write to it through ``wandb.log``."""
+    others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
+    return any(_choices.get(thread) is session for thread in others)
 
 
 def choose(sessions: list[Session], session: Session, for_process: bool = True) -> None:
     global _latest
-    _mine.set(session)
+    _choices[threading.current_thread()] = session
     if for_process:
         _latest = session, threading.current_thread()
     update(sessions, session)
@@ -56,8 +55,7 @@ def update(sessions: list[Session], changed: Session) -> None:
     global _latest
     if changed.state.phase is Phase.FINISHED:
         _latest = None if latest() is changed else _latest
-        if _mine.session is changed:
-            _mine.set(None)
+        _choices.update({thread: None for thread, session in list(_choices.items()) if session is changed})
     wanted = _is_first_core if python.in_child() else None
     for session in sorted(sessions, key=lambda session: session is latest()):
         if (connection := session.connection) is not None:

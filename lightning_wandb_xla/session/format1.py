@@ -23,6 +23,7 @@ def arrive(cls: type, key: str, init: dict[str, Any], old: Handle | None, state:
         {
             "version": 1,
             "key": key,
+            "process": None,
             "folder": folder.path_for(key),
             "init": init,
             "features": {name: state[name] for name in ("per_core", "defer", "axis")},

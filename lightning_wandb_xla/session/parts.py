@@ -37,7 +37,8 @@ class Parts:
         self._sources: dict[int, per_core.Source] = {}
         self._collects: SharedFolder | None = None
         self._shown: list[list[str]] = []
-        self._showing, self._collecting = threading.Lock(), threading.Lock()
+        self._showing, self._collecting = threading.RLock(), threading.RLock()  # a signal handler may finish the run
+        self._is_stuck = False
         self._closed = threading.Event()
         self._ticker: Any = None
 
@@ -111,7 +112,7 @@ class Parts:
             if not has_failed or core.world == 1:
                 self.recorder.compute_the_rest()
         finally:
-            self.losses.add("their step had not run when the core stopped", self.recorder.drop_the_rest())
+            self.losses.add(losses.PENDING, self.recorder.drop_the_rest())
             if source := self._sources.get(core.ordinal):
                 self.sender.flush()
                 cause = "this rank does not share the writer's temporary folder, which per_core needs"
@@ -122,13 +123,17 @@ class Parts:
         connection = self.connection
         if connection is not None and not self._closed.is_set():
             self.sender.put(connection.add_the_rest, rows=0)
-        if not self.sender.flush():
+        self._is_stuck = not self.sender.flush()
+        if self._is_stuck:
             self._once("stuck", "wandb or the device has stopped answering, so the last rows may be lost.")
         if connection is not None:
             connection.acknowledge()
 
-    def report_losses(self) -> None:
-        self.losses.report(self.sender.waiting_rows)
+    def report_losses(self, is_last: bool = False) -> None:
+        """Rows that are merely on their way count only if the sender is stuck, or this process is about to end."""
+        self.losses.report(
+            self.sender.waiting_rows if is_last or self._is_stuck else 0, self.recorder.held_rows * is_last
+        )
 
     def close(self) -> None:
         """The last writes. After this the connection is the caller's to end."""
@@ -139,7 +144,7 @@ class Parts:
             self.show_failures()
         finally:
             self.stop()
-        self.report_losses()
+        self.report_losses(is_last=True)
         if lost := self.losses.of_all_processes():
             self.call("count the lost rows", lambda run: run.summary.update({losses.KEY: lost}))
 

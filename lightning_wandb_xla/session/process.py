@@ -1,8 +1,8 @@
 """The sessions of this process, and what must happen to them when it forks, gets SIGTERM or exits."""
 
 import atexit
-import collections
 import contextlib
+import functools
 import gc
 import os
 import signal
@@ -16,7 +16,8 @@ from lightning_wandb_xla.job import credentials, failures, folder, signals
 from lightning_wandb_xla.ranks import binding, cores
 from lightning_wandb_xla.run import ending
 from lightning_wandb_xla.session import current
-from lightning_wandb_xla.session.session import Plan, Session
+from lightning_wandb_xla.session.plan import Plan
+from lightning_wandb_xla.session.session import Session
 from lightning_wandb_xla.session.state import Ender, Phase
 from lightning_wandb_xla.upstream import patching, python, wandb_service, xla
 
@@ -29,8 +30,6 @@ sessions: list[Session] = []
 everyone: weakref.WeakSet[Session] = weakref.WeakSet()
 #: Those that were pickled to this process by its own launcher.
 received: weakref.WeakSet[Session] = weakref.WeakSet()
-#: How many stages each has in progress.
-in_stage: collections.Counter[Session] = collections.Counter()
 lock = threading.RLock()
 
 _has_child_exit = False
@@ -82,7 +81,7 @@ def offer_as_current(session: Session) -> None:
     """A logger that is constructed or unpickled in the middle of a stage does not take the stage's place."""
     with lock:
         if not is_in_stage():
-            current.choose(sessions, session, for_process=not any(in_stage.values()))
+            current.choose(sessions, session, for_process=not any(one.stages for one in sessions))
 
 
 @contextlib.contextmanager
@@ -90,9 +89,9 @@ def stage(its_sessions: list[Session]) -> Iterator[None]:
     """The first of them is current from now on, or else until the stage around this one goes on."""
     outer = current.of_this_thread() if is_in_stage() else None
     for session in its_sessions:
+        session.count_stage(1)
         session.reopen()
     with lock:
-        in_stage.update(its_sessions)
         for session in its_sessions:
             update(session)
         if not its_sessions[0].state.is_over:
@@ -102,12 +101,9 @@ def stage(its_sessions: list[Session]) -> Iterator[None]:
         yield
     finally:
         _thread.count(-1)
+        for session in its_sessions:
+            session.count_stage(-1)
         with lock:
-            for session in its_sessions:
-                session.use()
-                in_stage[session] -= 1
-                if in_stage[session] <= 0:
-                    del in_stage[session]
             if outer is not None and not outer.state.is_over:
                 current.choose(sessions, outer)
 
@@ -128,16 +124,18 @@ def _arm() -> None:
 
 def set_aside_idle(keep: list[Session]) -> None:
     """A later logger is taking over. End the runs that the script has let go of, and the oldest if there are many."""
-    idle = [one for one in list(sessions) if one.is_used and not in_stage[one] and one not in keep]
-    idle = [one for one in idle if one.state.ender is not Ender.USER and not (one.joined and cores.thread_core())]
+    idle = [one for one in list(sessions) if one.is_used and not one.stages and one not in keep]
+    idle = [
+        one for one in idle if one.state.ender is not Ender.USER and not (one.callers.joined and cores.thread_core())
+    ]
     if any(one.loggers for one in idle):
         gc.collect()  # a logger is usually in a cycle with its Trainer
-    kept = [one for one in idle if one.loggers][-MOST_IDLE:]
+    kept = [one for one in reversed(idle) if one.loggers or current.is_another_threads(one)][:MOST_IDLE]
     for session in (one for one in idle if one not in kept):
         if session.state.ends_here and session.connection is not None:
             session.leave(None)
             session.end(None, for_now=True)
-        elif not session.loggers and session.construction is not None:
+        elif not session.loggers and session.callers.construction is not None:
             session.finish()
 
 
@@ -158,7 +156,7 @@ def _start_core() -> None:
 
 def _leave(error: BaseException | None) -> None:
     core = cores.thread_core()
-    joined = [session for session in list(sessions) if core and core.ordinal in session.joined]
+    joined = [session for session in list(sessions) if core and core.ordinal in session.callers.joined]
     if core and joined and error and failures.is_failure(error):
         failures.announce(core.ordinal, error)
     for session in joined:
@@ -173,7 +171,6 @@ def _after_fork() -> None:
     global lock, _has_child_exit, _at_exit_began
     lock, _has_child_exit, _at_exit_began = threading.RLock(), False, False
     _thread.count(-_thread.stages)
-    in_stage.clear()
     received.clear()
     signals.uninstall()
     if everyone:
@@ -191,15 +188,15 @@ def _flush_on_sigterm() -> None:
         if session.state.ends_here and not failures.any_raised(session.folder) and session.open_if_created():
             session.parts.call("mark the run as preempted", lambda run: run.mark_preempting())
         session.parts.flush()
-        session.parts.report_losses()
 
 
 def _finish_on_sigterm() -> None:
-    def end(session: Session) -> None:
-        session.end(128 + signal.SIGTERM, signals.FINISH_DEADLINE)
-
     # All at the same time, so that one deadline covers them.
-    for task in [deadline.start(lambda one=one: end(one)) for one in list(sessions) if one.state.ends_here]:  # type: ignore[misc]
+    code, ends = 128 + signal.SIGTERM, [one.end for one in list(sessions) if one.state.ends_here]
+    tasks = [deadline.start(functools.partial(end, code, signals.FINISH_DEADLINE)) for end in ends]
+    for session in [one for one in list(sessions) if not one.state.ends_here]:
+        session.parts.report_losses(is_last=True)
+    for task in tasks:
         deadline.wait(task, 2 * signals.FINISH_DEADLINE)
     _clean_up()
 
@@ -217,10 +214,11 @@ def _at_exit() -> None:
             is_latest = session is latest or latest is None or not session.is_used
             with session.once.trying("compute the last rows"):
                 session.leave(error if session is latest else None)
+            session.callers.close()
             if session.state.ender is Ender.THIS_PROCESS:
                 session.end(session.postponed_exit_code or (is_latest and script_code) or None)
             else:
-                session.parts.report_losses()
+                session.parts.report_losses(is_last=True)
         _clean_up()
 
 

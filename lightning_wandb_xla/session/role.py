@@ -1,6 +1,7 @@
 """Who writes this row?
 
-Exactly one caller of a job does: the core with ordinal 0, or a process that is the whole job.
+Of a job's cores, only the one with ordinal 0. A process that is no core writes if it is the only launcher, or a
+plain child of that. ``callers`` gathers the facts.
 """
 
 import enum

@@ -6,14 +6,13 @@ writer.
 """
 
 import operator
-import os
-import secrets
 import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
+from lightning_wandb_xla import deadline
 from lightning_wandb_xla.job import construction, credentials, failures, folder, signals
 from lightning_wandb_xla.job.construction import Construction
 from lightning_wandb_xla.job.folder import SharedFolder
@@ -21,39 +20,24 @@ from lightning_wandb_xla.job.handle import Details, Handle
 from lightning_wandb_xla.job.sharing import Directory
 from lightning_wandb_xla.metrics.watch_list import WatchList
 from lightning_wandb_xla.notices import Once
-from lightning_wandb_xla.ranks import binding, cores, hosts
+from lightning_wandb_xla.ranks import cores
 from lightning_wandb_xla.ranks.cores import ALONE, Core
-from lightning_wandb_xla.run import buffer, changes, ending, opening, options
+from lightning_wandb_xla.run import buffer, changes, ending, opening
 from lightning_wandb_xla.run.buffer import Buffer, Call
 from lightning_wandb_xla.run.connection import Connection
 from lightning_wandb_xla.run.rows import Row
 from lightning_wandb_xla.run.stand_in import StandIn
 from lightning_wandb_xla.session import state as states
+from lightning_wandb_xla.session.callers import Callers
 from lightning_wandb_xla.session.companion import Companion
 from lightning_wandb_xla.session.parts import Parts
-from lightning_wandb_xla.session.role import Caller, Role, role_of
+from lightning_wandb_xla.session.plan import Features, Plan
+from lightning_wandb_xla.session.role import Role, role_of
 from lightning_wandb_xla.session.state import Ender, Event, Phase, State, Writer
-from lightning_wandb_xla.upstream import lightning, python, wandb_config, wandb_run, wandb_service, xla
+from lightning_wandb_xla.upstream import lightning, wandb_config, wandb_run, wandb_service
 
 #: The longest that one thread waits for another to end the run.
 _END_DEADLINE = 120.0
-
-
-class Features(NamedTuple):
-    per_core: bool = False
-    defer: bool = True
-    #: Plot against Lightning's step, and not against wandb's.
-    axis: bool = True
-
-
-class Plan(NamedTuple):
-    """What is needed to create the run, here or in a worker."""
-
-    #: The arguments for ``wandb.init``.
-    init: dict[str, Any]
-    features: Features
-    #: Where the writer is to create it: the launcher's service, which outlives the writer.
-    service: str | None = None
 
 
 class Session:
@@ -64,6 +48,7 @@ class Session:
         self.state = State()
         self.buffer = Buffer()
         self.watches = WatchList(self)
+        self.watch, self.unwatch = self.watches.watch, self.watches.unwatch
         #: The loggers through which the script can still reach the run.
         self.loggers: weakref.WeakSet[Any] = weakref.WeakSet()
         #: What a test's replacement for ``wandb.init`` gave in place of a run.
@@ -77,11 +62,12 @@ class Session:
         self.folder, self.once = SharedFolder(path), Once()
         self.directory = Directory(self.folder, run=inherited_run)
         self.stand_in = StandIn(self)
-        self.construction: Construction | None = None  # None if it was constructed in another process
-        self.strategy_core: Core | None = None
-        self.joined: set[int] = set()
+        self.callers = Callers(self.folder)
+        self.core = self.callers.core
+        #: How many stages are in progress.
+        self.stages = 0
         self.postponed_exit_code: int | None = None
-        self._lock, self._state_lock, self._end_lock = threading.RLock(), threading.Lock(), threading.RLock()
+        self._lock, self._state_lock, self._end_lock = threading.RLock(), threading.RLock(), threading.RLock()
         self._is_opening = False
         self._new_parts()
 
@@ -91,17 +77,25 @@ class Session:
         self._companion: Companion | None = None
 
     def apply(self, event: Event, handle: Handle | None = None) -> None:
-        with self._state_lock:
-            self.state = states.after(self.state, event, handle)
+        self._advance(event, handle)
         if event in (Event.CLAIMED, Event.ADOPTED, Event.SPLIT_OFF):
             self.folder.create(remove_at_exit=True)
         self._changed(self)
 
+    def _advance(self, event: Event, handle: Handle | None = None) -> None:
+        """It tells no one, since a logger that is only unpickled or asked for its version must have no effect."""
+        with self._state_lock:
+            self.state = states.after(self.state, event, handle)
+
+    def __deepcopy__(self, memo: object) -> "Session":
+        return self
+
     # How it comes to be in this process
 
     def constructed(self, found: Construction, plan: Plan) -> None:
-        self.construction, self.plan = found, plan
-        self.directory = Directory(self.folder, found.number)
+        self.plan = plan
+        self.callers.constructed(found)
+        self.directory.number_it(found.number)
 
     def shared(self, features: Features) -> None:
         """A later logger has named this run."""
@@ -109,12 +103,13 @@ class Session:
         if features.per_core and self.connection is not None:
             self.parts.collect_from(self.folder)
 
-    def received(self, plan: Plan, state: State, kept: Buffer, details: Details | None) -> None:
-        """From a pickle. This tells no one, since a logger that is never used must have no effect."""
-        self.plan, self.buffer, self.construction = plan, kept, None
+    def received(self, plan: Plan, kept: Buffer, handle: Handle | None, details: Details | None, *news: Event) -> None:
+        """From another process's pickle."""
+        self.plan, self.buffer = plan, kept
+        self.callers.constructed(None)
         self.directory.learn(details)
-        with self._state_lock:
-            self.state = self.state if self.state.is_over else state
+        for event in (Event.WRITES, *([Event.LEARNED] if handle else []), *news):
+            self._advance(event, handle if event is Event.LEARNED else None)
 
     def forked(self) -> None:
         self._inherited.append(self.parts)  # never collected: its sockets are the parent's too
@@ -123,20 +118,17 @@ class Session:
         self._begin_in_process(str(self.folder.path), connection and connection.run)
         if connection is None:
             self.directory.inherit(details)
-        self.state = states.after(self.state, Event.FORKED)
+        self._advance(Event.FORKED)
 
     def split_off(self) -> None:
         """The job that this process seemed part of must not take its exit for a core's death."""
-        while self.joined:
-            failures.depart(self.folder, self.joined.pop())
-        self.construction = found = construction.of_its_own(self.construction.number if self.construction else 0)
+        self.callers.depart(*self.callers.joined)
+        found = construction.of_its_own(self.callers.construction.number if self.callers.construction else 0)
+        self.callers.constructed(found)
         self.key = found.key
         self.folder.move(folder.path_for(found.key))
         self.directory.withdraw()
         self.apply(Event.SPLIT_OFF)
-
-    def take_rank(self, core: Core | None) -> None:
-        self.strategy_core = core
 
     def drop_buffer(self) -> None:
         self.buffer = Buffer()
@@ -144,31 +136,15 @@ class Session:
     def use(self) -> None:
         self.is_used = True
 
-    # Who is calling
-
-    def core(self) -> Core | None:
-        return cores.thread_core() or self.strategy_core or cores.process_core()
+    def count_stage(self, change: int) -> None:
+        with self._end_lock:  # so that the run is not being set aside as a stage begins
+            self.stages = max(0, self.stages + change)
+            self.is_used |= change < 0
 
     def role(self) -> Role:
         """A core that asks for the first time joins the run."""
-        state, named = self.state, cores.thread_core() or self.strategy_core
-        is_constructed_here = self.construction is not None
-        if state.is_over or (not named and is_constructed_here and self.connection and not self.joined):
-            return role_of(Caller(run_is_over=state.is_over, opened_it_alone=not state.is_over))  # the usual, quickly
-        core, is_elsewhere = named or cores.process_core(), state.writer is Writer.ANOTHER_PROCESS
-        caller = Caller(
-            is_helper=cores.is_helper_process(),
-            is_importing_main=python.importing_main_again(),
-            ordinal=core and core.ordinal,
-            may_be_its_own_job=not named and is_constructed_here and not is_elsewhere,
-            writer_is_elsewhere=is_elsewhere or (not core and xla.in_worker() and python.in_child()),
-            worker_created_it=not core and state.ends_here and (bool(self.connection) or self.folder.has("run")),
-            may_have_peers=not core and (state.writer is Writer.UNKNOWN or lightning.process_rank() != 0),
-        )
-        if core and core.ordinal not in self.joined and not (caller.is_helper or caller.is_importing_main):
-            self.joined.add(core.ordinal)
-            binding.bind()
-            failures.arrive(self.folder, core.ordinal)
+        caller = self.callers.facts(self.state, self.connection is not None)
+        if self.callers.join(caller):
             self._changed(self)
         return role_of(caller)
 
@@ -183,8 +159,7 @@ class Session:
 
     def handle(self, wait: bool = True) -> Handle | None:
         if self.state.handle is None and not self.state.is_over and (found := self.directory.handle(wait)):
-            with self._state_lock:  # a logger that is only asked for its version stays without effect
-                self.state = states.after(self.state, Event.LEARNED, self.state.handle or found)
+            self._advance(Event.LEARNED, self.state.handle or found)
         return self.state.handle
 
     def details(self) -> Details | None:
@@ -220,23 +195,13 @@ class Session:
         return (not is_helper and self.state.phase is not Phase.SET_ASIDE and self.run(create)) or self.stand_in
 
     def prepare(self) -> None:
-        """In a launcher that leaves creation to the writer: log in, and start the service that will outlive it."""
-        init = self.plan.init
-        if hosts.may_be_pod():  # only the writer's host needs the key, and a host that raised would strand the others
-            with self.once.trying("log in to W&B on this host"):
-                init = opening.log_in(init)
-        elif not hosts.has_nonzero_rank():
-            init = opening.log_in(init)
-        self.plan = self.plan._replace(
-            init=init, service=options.mode(init) != "disabled" and wandb_service.start() or None
-        )
+        self.plan = self.plan.prepared(self.once)
         self._changed(self)
 
     def reopen(self) -> None:
         with self._lock:
             if self.state.phase is Phase.SET_ASIDE and (handle := self.state.handle):
-                init = options.placed_in_sweep(options.continuing(self.plan.init, handle.id), None)
-                self.plan = self.plan._replace(init=init)
+                self.plan = self.plan.continuing(handle.id)
                 self.directory.withdraw()
                 self.apply(Event.REOPENED)
 
@@ -263,12 +228,18 @@ class Session:
             self.apply(Event.GAVE_UP)
             return False
         if known:
-            run, fault = self._attach(known)
+            is_in_its_job = self.callers.construction is not None or folder.launcher_is_alive(self.key)
+            run, fault = (
+                (None, None) if self.folder.has("dead") else self.plan.attach(known, self.details(), is_in_its_job)
+            )
         elif run := adopt or opening.users_run(self.plan.init):
             event = Event.ADOPTED
             self.buffer = Buffer(self.planned()["config"], self.buffer.calls, self.buffer.dropped)
         else:
-            run = self._create()
+            run = self.plan.create(self.core())
+            # A service ends with the process that started it. So does a run whose launcher has gone.
+            if not self.state.ends_here and (wandb_service.is_ours() or not folder.launcher_is_alive(self.key)):
+                self.apply(Event.CLAIMED)
         if not known and not wandb_run.is_real(run):
             self.mock = run
             self.apply(Event.GAVE_UP)
@@ -276,7 +247,7 @@ class Session:
         handle = known or Handle.of(run)
         connection = Connection(run, handle, self.folder, self.parts.losses, fault)
         methods = self.log, self.watch, self.unwatch, self._finish_run
-        connection.intercept(methods, self._after_rows, self.parts.sender.flush)
+        connection.intercept(methods, self.recorder.after_rows, self.parts.sender.flush)
         if run is not None:
             wandb_config.make_picklable(run.config, handle.id, credentials.hide_in)
         if event is Event.ADOPTED:
@@ -288,29 +259,6 @@ class Session:
         if self.state.writer is Writer.UNKNOWN:
             self.apply(Event.WRITES)
         return not known
-
-    def _create(self) -> Any:
-        init, features, service = self.plan
-        if features.per_core and hosts.may_span_hosts(self.core()) and not os.environ.get("WANDB_RUN_GROUP"):
-            run_id = options.named_id(init) or secrets.token_hex(4)
-            init = {"group": run_id, **init, "id": run_id}
-        run = opening.create(init, service, features.axis)
-        # A service ends with the process that started it. So does a run whose launcher has gone.
-        if not self.state.ends_here and (wandb_service.is_ours() or not folder.launcher_is_alive(self.key)):
-            self.apply(Event.CLAIMED)
-        return run
-
-    def _attach(self, handle: Handle) -> tuple[Any, str | None]:
-        """The run, or else why training has to go on without it."""
-        try:
-            return None if self.folder.has("dead") else opening.attach(handle, self.details(), self.plan.init), None
-        except ConnectionError as error:
-            if self.construction is not None or folder.launcher_is_alive(self.key):
-                return None, f"this process cannot reach the run ({error})"
-            raise RuntimeError(
-                f"Cannot reach W&B run {handle.id}: {error}. The process that constructed this logger has ended, or"
-                f" is on another host. Construct a logger here instead; pass id={handle.id!r} to continue that run."
-            ) from error
 
     def _replay(self, kept: Buffer, connection: Connection) -> None:
         for call in kept.all_calls():
@@ -339,8 +287,7 @@ class Session:
     def change(self, changed: dict[str, Any], source: str) -> None:
         """Follow new arguments for ``wandb.init``, as far as that is still possible."""
         if (handle := self.handle(wait=False)) is None:
-            init = {name: value for name, value in {**self.plan.init, **changed}.items() if value is not None}
-            self.plan = self.plan._replace(init=init)
+            self.plan = self.plan.changed(changed)
             self._changed(self)
         elif run := self.run():
             changed = {name: value for name, value in changed.items() if value is not None}
@@ -352,8 +299,15 @@ class Session:
                     " that to the logger's constructor, or pass eager=False to have the run created on first use.",
                 )
 
+    def _role_for_writing(self) -> Role:
+        """If another thread is setting the run aside, wait for that: this write will open it again."""
+        is_ending = self.state.phase is Phase.ENDING and not deadline.in_background()
+        if is_ending and self._end_lock.acquire(timeout=_END_DEADLINE):
+            self._end_lock.release()
+        return self.role()
+
     def write(self, call: Call) -> Any:
-        role = self.role()
+        role = self._role_for_writing()
         if role is Role.WRITER and (connection := self._as_writer(create=True)) is not None:
             return buffer.perform(connection.run, call) if connection.run and not connection.is_dead else None
         self._decline(role, call)
@@ -364,7 +318,7 @@ class Session:
             self.buffer.add(call)
             if self.buffer.is_full:
                 self._stop_waiting()
-        elif self.state.is_over and self.mock is None and not (self.core() or ALONE).ordinal:
+        elif role is Role.TOO_LATE and self.mock is None and not (self.core() or ALONE).ordinal:
             self.once("finished", "This logger's run has been finished, so what is logged now is not recorded.")
 
     def _stop_waiting(self) -> None:
@@ -382,7 +336,7 @@ class Session:
 
         ``alone``: the caller may be the only core that makes this call.
         """
-        role, core = self.role(), self.core()
+        role, core = self._role_for_writing(), self.core()
         self.is_used |= role is not Role.STAND_IN
         sink = self._as_writer(create=True) if role is Role.WRITER else None
         if sink is None:
@@ -407,25 +361,6 @@ class Session:
         value = self.recorder.read_now(key, value, self.core() or ALONE, is_wanted)
         return value if is_wanted else None
 
-    def _after_rows(self, job: Callable[[], None]) -> None:
-        self.recorder.after_rows(job)
-
-    def watch(
-        self,
-        models: Any,
-        criterion: Any = None,
-        log: str | None = "gradients",
-        log_freq: int = 1000,
-        idx: int | None = None,
-        log_graph: bool = False,
-    ) -> None:
-        """What ``run.watch`` becomes."""
-        for model in models if isinstance(models, list | tuple) else [models]:
-            self.watches.add(model, log, log_freq, log_graph)
-
-    def unwatch(self, models: Any = None) -> None:
-        self.watches.remove(None if models is None else list(models) if isinstance(models, list | tuple) else [models])
-
     # Endings
 
     def leave(self, error: BaseException | None) -> None:
@@ -446,8 +381,7 @@ class Session:
             with self.once.trying("hand over the last rows"):
                 self._hand_over(core or ALONE, has_failed)
             if ordinal is not None:
-                self.joined.discard(ordinal)
-                failures.depart(self.folder, ordinal)
+                self.callers.depart(ordinal)
 
     def _hand_over(self, core: Core, has_failed: bool) -> None:
         if core.ordinal == 0 and self.connection is not None:
@@ -468,11 +402,13 @@ class Session:
             self.postponed_exit_code = exit_code  # perhaps no other core has called this, and would not join a sync
             return self.parts.flush()
         with signals.protected():
+            if exit_code and self.state.phase is Phase.SET_ASIDE:
+                self.open()  # to give it that code
             self.leave(None)
             core = cores.thread_core()
             if self.state.ends_here and (core is None or core.ordinal == 0):
                 self.end(exit_code)
-            elif self.construction is not None and core is None and self.connection is None:
+            elif self.callers.construction is not None and core is None and self.connection is None:
                 self.let_go()  # another rank's logger has ended
 
     def _finish_run(self, exit_code: int | None = None) -> None:
@@ -492,7 +428,8 @@ class Session:
             return
         try:
             with signals.protected():
-                if not self.state.is_over and not (for_now and self.state.phase is not Phase.OPEN):
+                is_idle = self.state.phase is Phase.OPEN and not self.stages
+                if is_idle if for_now else not self.state.is_over:
                     self._end(exit_code, limit, for_now)
         finally:
             self._end_lock.release()

@@ -40,7 +40,7 @@ def in_launcher(sessions: list[Session], workers: str | None, trains: bool) -> I
 
 def _begin(session: Session, workers: str | None) -> None:
     if workers:
-        session.take_rank(None)  # an earlier stage ran in this process
+        session.callers.told(None)  # an earlier stage ran in this process
     if session.state.ends_here:
         failures.clear(session.folder)
         if workers:
@@ -68,7 +68,7 @@ def _end(session: Session, workers: str | None, error: BaseException | None) -> 
         session.parts.upload_checkpoints(final=True)
         if error is None:
             session.parts.pending_keys.check(all_have_left=True)
-    elif error is not None and not session.joined and not failures.found(session.folder):
+    elif error is not None and not session.callers.joined and not failures.found(session.folder):
         session.leave(error)  # it failed before it became a core
     session.parts.show_failures()
 
@@ -119,10 +119,10 @@ def join(session: Session, core: Core, tell_all_hosts: bool) -> None:
 def _take_rank(session: Session, core: Core) -> None:
     if cores.thread_core() is None:
         if core.world == 1 and session.state.writer is Writer.ANOTHER_PROCESS:  # a lone stage after a distributed one
-            core = core._replace(ordinal=session.strategy_core.ordinal if session.strategy_core else 1)
-        elif core.world == 1 and session.construction is not None and not session.construction.is_first:
+            core = core._replace(ordinal=session.callers.strategy_core.ordinal if session.callers.strategy_core else 1)
+        elif core.world == 1 and session.callers.construction is not None and not session.callers.construction.is_first:
             session.split_off()
-        session.take_rank(core)
+        session.callers.told(core)
         session.apply(Event.OTHER_WRITES if core.ordinal else Event.WRITES)
 
 
@@ -140,7 +140,7 @@ def _follow(session: Session, core: Core, message: Message) -> None:
     if session.connection is None:
         session.apply(Event.LEARNED, handle)
         session.directory.learn(details)
-        if session.construction is not None:
+        if session.callers.construction is not None:
             key = message.folder.rpartition("/")[2]
             _move(
                 session, message.folder if is_writers_host else folder.path_for(f"{key}-host{core.host}"), core, message

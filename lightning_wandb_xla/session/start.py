@@ -8,7 +8,8 @@ from lightning_wandb_xla.ranks import hosts
 from lightning_wandb_xla.run import opening, options
 from lightning_wandb_xla.run.stand_in import StandIn
 from lightning_wandb_xla.session import process
-from lightning_wandb_xla.session.session import Features, Plan, Session
+from lightning_wandb_xla.session.plan import Features, Plan
+from lightning_wandb_xla.session.session import Session
 from lightning_wandb_xla.session.state import Event
 from lightning_wandb_xla.upstream import python, required, wandb_globals
 
@@ -41,7 +42,9 @@ def start(init: dict[str, Any], features: Features, eager: bool, run: Any = None
 
 def _has_run(session: Session, run_id: str | None) -> bool:
     its_own = session.state.handle.id if session.state.handle else options.named_id(session.plan.init)
-    is_usable = session.construction is not None or session in process.received or session.connection is not None
+    is_usable = (
+        session.callers.construction is not None or session in process.received or session.connection is not None
+    )
     return run_id is not None and run_id == its_own and is_usable and not session.state.is_over
 
 

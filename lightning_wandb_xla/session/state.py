@@ -1,8 +1,14 @@
 """When does the run end, and with which state?
 
-One process ends it, on the first of these: ``finish()``, ``wandb.finish()`` or ``wandb.teardown()``; the end of a
-``with`` block; a SIGTERM that would kill the process; the process's exit. ``exit_code`` gives the state. A run that the
-user started is left for the user to finish.
+One process ends it: the one that first constructed the logger, or else the one that started wandb's service. Other
+processes only hand over their rows. It does so on the first of these:
+
+- ``finish()``, ``wandb.finish()``, ``wandb.teardown()`` or the end of a ``with`` block. On a core that still holds rows
+  which it may not compute alone, this waits for the process's exit.
+- A SIGTERM that would kill the process.
+- The process's exit. A run that the user started is then left to wandb.
+
+``exit_code`` gives the state.
 
 ::
 
@@ -108,7 +114,8 @@ def after(state: State, event: Event, handle: Handle | None = None) -> State:
 
 
 def exit_code(asked: int | None, has_failed: bool) -> int:
-    """``asked`` is from ``finish(exit_code)``, from the script's ``sys.exit``, or 143 after SIGTERM.
+    """``asked`` is from ``finish(exit_code)``, or 143 after SIGTERM, or for the last run that the script
+    worked on, the script's own exit code if that is not 0.
 
     ``has_failed``: in the last stage, a core or the launcher raised or was killed, even if the script caught that.
     """

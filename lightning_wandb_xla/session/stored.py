@@ -5,14 +5,16 @@ name and its place, and reads every version up to ``VERSION``. ``format1`` conve
 """
 
 import copyreg
+import os
 from typing import Any
 
 from lightning_wandb_xla.job import credentials, folder
 from lightning_wandb_xla.job.handle import Details, Handle
 from lightning_wandb_xla.run.buffer import Buffer
 from lightning_wandb_xla.session import process
-from lightning_wandb_xla.session.session import Features, Plan, Session
-from lightning_wandb_xla.session.state import Phase, State
+from lightning_wandb_xla.session.plan import Features, Plan
+from lightning_wandb_xla.session.session import Session
+from lightning_wandb_xla.session.state import Event, Phase
 from lightning_wandb_xla.upstream import python
 
 VERSION = 2
@@ -29,6 +31,7 @@ def _reduce(session: Session) -> tuple[Any, ...]:
     stored = {
         "version": VERSION,
         "key": session.key,
+        "process": folder.process_name(os.getpid()),
         "folder": str(session.folder.path),
         "init": credentials.without(init),
         "features": features._asdict(),
@@ -53,14 +56,15 @@ def restore(stored: dict[str, Any]) -> Session:
     plan = Plan(credentials.received(key, stored["init"]), Features(**stored["features"]), service)
     with process.lock:
         session = next((one for one in list(process.everyone) if one.key == key), None)
-        if session is not None and session.state.ends_here:  # a copy within the launcher
+        if session is not None and (session.state.ends_here or stored["process"] == folder.process_name(os.getpid())):
             return session
         session = session or process.new_session(key, stored["folder"], plan)
         if session.connection is None:
             is_finished = stored["finished"] or session.folder.has("finished")
-            phase = Phase.FINISHED if is_finished else Phase.OPEN if handle else Phase.NOT_CREATED
-            state = State(phase, handle=handle and Handle(**handle), predates_workers=stored["predates_workers"])
-            session.received(plan, state, Buffer(**stored["buffer"]), details and Details(**details))
+            news = [Event.OPENED_BEFORE_LAUNCH] * stored["predates_workers"] + [Event.GAVE_UP] * is_finished
+            session.received(
+                plan, Buffer(**stored["buffer"]), handle and Handle(**handle), details and Details(**details), *news
+            )
         # Any other logger, such as one in an old checkpoint, has no effect until it is used.
         is_from_the_launcher = python.in_child() and folder.launcher_is_alive(key)
         if is_from_the_launcher and not session.state.is_over:

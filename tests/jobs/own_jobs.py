@@ -1,7 +1,9 @@
 """A tuner's children, each with a logger and a Trainer of its own; then processes that have a rank but no Trainer."""
 
+import copy
 import multiprocessing
 import os
+import pickle
 import time
 
 import common
@@ -22,7 +24,9 @@ def new_logger(name):
 
 
 def trial(index, kind):
-    common.trainer(new_logger(f"{kind}-{index}")).fit(common.Regression())
+    logger = new_logger(f"{kind}-{index}")
+    copy.deepcopy(logger), pickle.loads(pickle.dumps(logger))  # which must change nothing
+    common.trainer(logger).fit(common.Regression())
     if kind == "spawn" and index == 1:
         SIBLING.value = os.getpid()
     while kind == "spawn" and index == 0 and (not SIBLING.value or psutil.pid_exists(SIBLING.value)):

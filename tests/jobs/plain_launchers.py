@@ -1,6 +1,9 @@
 """LAUNCHER...: the logger with no Trainer and no Fabric."""
 
+import multiprocessing.util
 import sys
+import threading
+import time
 
 import torch
 import wandb
@@ -14,10 +17,25 @@ def work(index, logger, way):
         wait_for("1")  # its sibling thread constructs the logger first
     logger = logger or XlaSafeWandbLogger(save_dir=way, notes=f"from {index}")
     tell(index)
+    note(f"version {way}", version=logger.version)
     wandb.config.update({f"config_{index}": 1})  # before any use of the logger
     value = torch.ones((), device="cpu" if way.startswith("torch") else "xla")
     for step in range(3):
         logger.log_metrics({"tag": value * 100 * step + index}, step)  # still pending when the function returns
+
+
+def outlive(index, logger):
+    """A monitor thread logs once more after its core has left."""
+
+    def monitor():
+        while index in logger._session.callers.joined:
+            time.sleep(0.01)
+        logger.log_metrics({"late": index})
+        done.set()
+
+    done = threading.Event()
+    multiprocessing.util.Finalize(None, done.wait, exitpriority=1000)  # the process's exit comes after that
+    threading.Thread(target=monitor).start()
 
 
 def share(index, logger, model):
@@ -38,7 +56,8 @@ def launch(way):
 
     if way == "launch":
         return torch_xla.launch(work, (logger, way))
-    function, args = {"shared": (share, (torch.nn.Linear(1, 1),)), "failing": (fail, ())}.get(way, (work, (way,)))
+    others = {"shared": (share, (torch.nn.Linear(1, 1),)), "failing": (fail, ()), "outlived": (outlive, ())}
+    function, args = others.get(way, (work, (way,)))
     try:
         xmp.spawn(function, (logger, *args), start_method="fork")
     except (RuntimeError, ValueError) as error:
