@@ -1,6 +1,7 @@
 """The one walk over nested containers."""
 
 import collections
+import contextlib
 import dataclasses
 import sys
 from collections.abc import Callable, Mapping
@@ -42,4 +43,8 @@ def resolved(value: Any) -> Any:
     try:
         return omegaconf.OmegaConf.to_container(value, resolve=True)
     except omegaconf.errors.OmegaConfBaseException:  # the script may never read the one value that is wrong
-        return omegaconf.OmegaConf.to_container(value)
+        plain = omegaconf.OmegaConf.to_container(value)
+        for key in list(plain) if isinstance(plain, dict) else range(len(plain)):
+            with contextlib.suppress(omegaconf.errors.OmegaConfBaseException):
+                plain[key] = resolved(value[key])
+        return plain
