@@ -11,11 +11,6 @@ from lightning_wandb_xla.upstream import lightning, xla
 def describe(callback: Any, name: str, policy: str) -> list[dict[str, Any]]:
     """Each checkpoint that the callback keeps now, with the stock logger's aliases and metadata."""
     best = getattr(callback, "best_model_path", "")
-    scores = {
-        getattr(callback, "last_model_path", ""): getattr(callback, "current_score", None),
-        best: getattr(callback, "best_model_score", None),
-        **getattr(callback, "best_k_models", {}),
-    }
     settings = {callback.__class__.__name__: lightning.checkpoint_settings(callback)}
     return [
         {
@@ -25,9 +20,22 @@ def describe(callback: Any, name: str, policy: str) -> list[dict[str, Any]]:
             "aliases": ["latest", "best"] if path == best else ["latest"],
             "metadata": {"score": _number(score), "original_filename": os.path.basename(path), **settings},
         }
-        for path, score in scores.items()
-        if path
+        for path, score in _scores(callback).items()
     ]
+
+
+def times(callback: Any) -> dict[str, float]:
+    """When each of its local files was last written."""
+    return {path: os.path.getmtime(path) for path in _scores(callback) if os.path.isfile(path)}
+
+
+def _scores(callback: Any) -> dict[str, Any]:
+    scores = {
+        getattr(callback, "last_model_path", ""): getattr(callback, "current_score", None),
+        getattr(callback, "best_model_path", ""): getattr(callback, "best_model_score", None),
+        **getattr(callback, "best_k_models", {}),
+    }
+    return {path: score for path, score in scores.items() if path}
 
 
 def _number(score: Any) -> Any:

@@ -1,10 +1,11 @@
 """``XlaSafeWandbLogger``, less its base class."""
 
+import functools
 import os
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from torch import nn
 
@@ -27,9 +28,26 @@ else:
     _Stock = object
 
 L = TypeVar("L", bound="LoggerMixin")
+F = TypeVar("F", bound=Callable[..., None])
+
+#: Arguments of ``wandb.init`` that our signature names, for LightningCLI, and that the stock logger takes as ``kwargs``.
+_NAMED = ("entity", "group", "job_type", "tags", "notes", "mode")
+
+
+def _keeping_none(init: F) -> F:
+    """The stock logger's ``_wandb_init`` holds an argument that was given as None, which the signature cannot tell."""
+
+    @functools.wraps(init)
+    def call(logger: Any, *args: Any, **kwargs: Any) -> None:
+        init(logger, *args, **kwargs)
+        for name in kwargs.keys() & _NAMED:
+            logger._wandb_init.setdefault(name, None)
+
+    return cast(F, call)
 
 
 class LoggerMixin(hooks.Logger, _Stock):
+    @_keeping_none
     def __init__(
         self,
         name: str | int | None = None,
@@ -99,7 +117,7 @@ class LoggerMixin(hooks.Logger, _Stock):
         if offline and mode not in (None, "offline", "disabled"):
             raise ValueError(f"offline=True contradicts mode={mode!r}. Remove one of them.")
         folder = dir if dir is not None and save_dir in (".", None) else save_dir
-        named = {"entity": entity, "group": group, "job_type": job_type, "tags": tags, "notes": notes, "mode": mode}
+        named = dict(zip(_NAMED, (entity, group, job_type, tags, notes, mode), strict=True))
         given: dict[str, Any] = {"id": id if version in (None, "") else version, "project": project, **named}
         given = {**{name: value for name, value in given.items() if value is not None}, **kwargs}
         if resume_from_checkpoint is not None:
@@ -129,6 +147,8 @@ class LoggerMixin(hooks.Logger, _Stock):
         self._followed = options.snapshot(self._wandb_init)
         self._hold(start.start({"mode": "offline", **init} if self._offline else init, features, eager, run))
         vars(self)["_experiment"] = None
+        if run is not None:
+            self._session.use()
         _factories.turn_on()
         hooks.install()
 
@@ -144,6 +164,8 @@ class LoggerMixin(hooks.Logger, _Stock):
         if session is not None and creates and session.state.phase is Phase.NOT_CREATED:
             self._follow_arguments()
             session.writer()
+        elif session is not None and creates and not session.is_used and session.connection is not None:
+            self._follow_arguments()  # this is where the stock logger would create its run
         if session is not None and session.mock is not None:
             self._become_stock(session.mock)
         return self._session is not None
@@ -233,8 +255,6 @@ class LoggerMixin(hooks.Logger, _Stock):
             session.use()
         elif run is not None or session.state.is_over:
             self._start(session.plan.features, eager=False, run=run)
-            if run is not None and self._session is not None:
-                self._session.use()
 
     @property
     @mocks.or_stock(creates=False)
@@ -251,6 +271,7 @@ class LoggerMixin(hooks.Logger, _Stock):
         if self._overrides("experiment"):
             self.experiment  # noqa: B018 (the stock logger would reach the run through it)
         self._session.watches.add(model, log, log_freq, log_graph)
+        self._session.use()
 
     # Logging
 
@@ -318,8 +339,14 @@ class LoggerMixin(hooks.Logger, _Stock):
 
     @mocks.or_stock(creates=False)
     def _scan_and_log_checkpoints(self, checkpoint_callback: Any) -> None:
-        if (connection := self._session.writer()) is not None:
-            self._session.parts.uploads.upload(connection, self._post_checkpoints(checkpoint_callback))
+        if (connection := self._session.writer()) is None:
+            return
+        found = self._post_checkpoints(checkpoint_callback)
+        self._session.parts.uploads.upload(connection, found)
+        # Subclasses read these, which the stock logger keeps, to learn what has been uploaded and under which name.
+        self._logged_model_time.update(checkpoints.times(checkpoint_callback))
+        if found:
+            self._checkpoint_name = found[0]["name"]
 
     @mocks.or_stock(creates=False)
     def finalize(self, status: str) -> None:
