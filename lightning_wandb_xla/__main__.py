@@ -11,8 +11,10 @@ def main() -> int:
     emulate = commands.add_parser("emulate", help="run an unchanged script on an emulated TPU")
     emulate.add_argument("--layout", default="v3-8", help="v2-8, v3-8 (the default), v4-8, v5e-8, or PxT as in 2x2")
     emulate.add_argument("--hosts", type=int, default=1, help="how many hosts; with several, each works in ./host<N>")
+    emulate.add_argument("--slices", type=int, default=1, help="how many slices the hosts form, for multislice")
     emulate.add_argument("--first-core", type=int, default=0, help="the position of ordinal 0, counted over all hosts")
     emulate.add_argument("--timeout", type=float, default=120, help="seconds that a core waits in a collective")
+    emulate.add_argument("--device-time", type=float, default=0, help="seconds that each step's graph takes")
     emulate.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     emulate.add_argument("script")
     emulate.add_argument("arguments", nargs=argparse.REMAINDER)
@@ -26,12 +28,12 @@ def main() -> int:
         from lightning_wandb_xla.testing import check as self_check
 
         return self_check.main(options.json, options.online)
-    from lightning_wandb_xla.testing import emulator, launch
+    from lightning_wandb_xla.testing import emulator, launch, machine
 
     try:
-        tpu = emulator.Emulator.of(
-            options.layout, hosts=options.hosts, first_core=options.first_core, timeout=options.timeout
-        )
+        settings = ("hosts", "slices", "first_core", "timeout", "device_time")
+        tpu = machine.Machine.of(options.layout, **{name: getattr(options, name) for name in settings})
+        emulator.require_torch_xla()
     except (ValueError, ModuleNotFoundError) as error:
         emulate.error(str(error))
     return launch.run(tpu, [options.script, *options.arguments], options.is_module)

@@ -97,6 +97,9 @@ def judge(exit_code: int | None, runs: list[Run], cores: list[Any], launcher: di
         "per_core has each core's own values": every(lambda c: exact(f"per_core/tag/{c['ordinal']}", c["ordinal"])),
         "the launcher gets the trained weights": every(lambda core: core["bias"] == launcher.get("bias") != 0),
     }
+    if any("graphs" in core for core in cores):
+        same = every(lambda core: len(core["graphs"]) >= STEPS and core["graphs"] == cores[0]["graphs"])
+        found["all cores run the same graphs in the training loop"] = same
     if writer_here:
         watched = [step for step, _ in run.series("gradients/linear.weight")]
         found["each step is logged once, with ordinal 0's value"] = exact("tag", 0)

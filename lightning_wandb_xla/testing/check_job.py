@@ -13,19 +13,32 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.testing.check import STEPS, WATCH_FREQ, tag
-from lightning_wandb_xla.upstream import lightning
+from lightning_wandb_xla.upstream import lightning, xla_graphs
 
 
 class Model(L.LightningModule):
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self.folder, self.linear = folder, torch.nn.Linear(4, 1)
+        self.facts: dict[str, Any] = {}
+        self.graphs_before = 0
         torch.nn.init.zeros_(self.linear.bias)
 
     def training_step(self, batch: Any) -> torch.Tensor:
         loss = (self.linear(batch[0]) - 1).square().mean()
-        self.log("tag", loss * 0 + tag(self.global_step, self.global_rank))
+        # XLA would compile a plain 0 or 1 into the graph, and the cores' graphs would differ.
+        tags = torch.tensor([tag(self.global_step, self.global_rank)]).to(self.device)
+        self.log("tag", loss * 0 + tags[0])
         return loss
+
+    def on_train_epoch_start(self) -> None:
+        """The set-up does not count: torch-xla's own broadcast has another graph on each core."""
+        if self.device.type == "xla":
+            self.graphs_before = len(xla_graphs.so_far())
+
+    def on_train_epoch_end(self) -> None:
+        if self.device.type == "xla":
+            self.facts["graphs"] = xla_graphs.so_far()[self.graphs_before :]
 
     def test_step(self, batch: Any) -> None:
         self.log("test", self.linear(batch[0]).mean(), sync_dist=True)
@@ -46,6 +59,7 @@ class Model(L.LightningModule):
             rank=int(lightning.process_rank()),
             writes=bool(wandb.run),
             **where,
+            **self.facts,
         )
 
     def report(self, name: str, trainer: L.Trainer, **facts: Any) -> None:
@@ -57,6 +71,8 @@ def main(hardware: str, folder: Path) -> None:
     cores: dict[str, Any] = {"accelerator": "tpu"}
     if hardware == "cpu":
         cores = {"accelerator": "cpu", "devices": 2, "strategy": "ddp_fork"}
+    else:
+        xla_graphs.record_in_forks(folder)
     watch: dict[str, Any] = {"watch_model": "all", "watch_log_freq": WATCH_FREQ}
     logger = XlaSafeWandbLogger(save_dir=folder, project="lightning-wandb-xla-check", per_core=True, **watch)
     trainer = L.Trainer(

@@ -1,20 +1,14 @@
-"""The emulator's one collective, done on the host over Unix sockets.
+"""What each collective computes, for tensors on the host."""
 
-Guaranteed: a collective that the cores disagree on, or that one of them never joins, raises on all of them. Not
-guaranteed: anything about speed, or about when it runs. A TPU runs it inside the next graph; here it runs at once.
-"""
-
-import contextlib
+import dataclasses
 import functools
-import pickle
-import socket
-import time
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from lightning_wandb_xla.upstream.xla_host_call import Spec
 
 _REDUCERS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
@@ -30,79 +24,86 @@ class CollectiveError(RuntimeError):
     """A collective was mismatched or abandoned. On a TPU this would most likely have been a hang."""
 
 
-class Network:
-    """One core's connections. Ordinal 0 is the hub."""
+@dataclasses.dataclass(frozen=True)
+class Collective:
+    """All that the cores must agree on.
 
-    def __init__(self, address: str, ordinal: int, world: int, timeout: float) -> None:
-        self._ordinal, self._world, self._timeout = ordinal, world, timeout
-        self._peers: dict[int, Connection] = {}
-        with socket.socket(socket.AF_UNIX) as endpoint:
-            try:
-                self._accept(endpoint, address) if ordinal == 0 else self._dial(endpoint, address)
-            except TimeoutError:
-                raise CollectiveError(f"Not all {world} cores had started after {timeout:g} s.") from None
+    Each core takes its own part along ``split`` of every member's tensor. It then reduces those with ``op``, or joins
+    them along ``concat``. With ``pairs`` it takes its source's tensor instead.
+    """
 
-    def _accept(self, endpoint: socket.socket, address: str) -> None:
-        endpoint.bind(address)
-        endpoint.listen(self._world)
-        endpoint.settimeout(self._timeout)
-        while len(self._peers) < self._world - 1:
-            peer = Connection(endpoint.accept()[0].detach())
-            self._peers[peer.recv()] = peer
+    name: str
+    members: tuple[int, ...]
+    inputs: tuple[Spec, ...]
+    op: str | None = None
+    scale: float = 1.0
+    split: int | None = None
+    concat: int | None = None
+    pairs: tuple[tuple[int, int], ...] | None = None
 
-    def _dial(self, endpoint: socket.socket, address: str) -> None:
-        deadline = time.monotonic() + self._timeout
-        while endpoint.connect_ex(address):
-            if time.monotonic() > deadline:
-                raise TimeoutError
-            time.sleep(0.01)
-        self._peers[0] = Connection(endpoint.detach())
-        self._peers[0].send(self._ordinal)
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        tensors: Sequence[Tensor],
+        ordinal: int,
+        world: int,
+        groups: Sequence[Sequence[int]] = (),
+        count: int | None = None,
+        **settings: Any,
+    ) -> "Collective":
+        """Raises ValueError for a call that XLA would refuse."""
+        if (pairs := settings.get("pairs")) is not None:
+            if any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True)):
+                raise ValueError(f"In {name}, a core may be a source once and a target once, unlike in {pairs}.")
+            paired = sorted({core for pair in pairs for core in pair})
+            groups = [paired] if ordinal in paired else [paired, [ordinal]]
+        named = [core for group in groups for core in group]
+        if len(set(named)) < len(named) or not set(named) <= set(range(world)):
+            raise ValueError(f"{name} names a core twice, or one that is not among the {world}: {groups}.")
+        members = next((tuple(group) for group in groups or [range(world)] if ordinal in group), None)
+        if members is None:
+            raise ValueError(f"Core {ordinal} called {name}, and is in none of its groups: {groups}.")
+        if count not in (None, len(members)):
+            raise ValueError(f"{name} was asked for {count} parts, and its group has {len(members)} cores.")
+        return cls(name, members, tuple((tuple(one.shape), one.dtype) for one in tensors), **settings)
 
-    def all_reduce(self, kind: str, tensors: list[Tensor], groups: Sequence[Sequence[int]] | None) -> list[Tensor]:
-        """For tensors on the host."""
-        call = (kind, [(tuple(tensor.shape), tensor.dtype) for tensor in tensors])
-        payload = [tensor.contiguous().view(-1).view(torch.uint8).numpy().tobytes() for tensor in tensors]
-        calls, payloads = zip(*self._all_gather((call, payload)), strict=True)
-        if odd := [ordinal for ordinal, other in enumerate(calls) if other != calls[0]]:
-            raise CollectiveError(f"Mismatched collective: core 0 is in {calls[0]}, core {odd[0]} in {calls[odd[0]]}.")
-        members = next(group for group in groups or [range(self._world)] if self._ordinal in group)
+    def __post_init__(self) -> None:
+        if self.op is not None and self.op not in _REDUCERS:
+            raise ValueError(f"XLA has no reduction {self.op!r}. Use one of {', '.join(_REDUCERS)}.")
+        for shape, dtype in self.inputs:
+            if self.op in ("and", "or") and (dtype.is_floating_point or dtype.is_complex):
+                raise ValueError(f"The reduction {self.op!r} needs integers or booleans, and got {dtype}.")
+            if any(dim is not None and not -len(shape) <= dim < len(shape) for dim in (self.split, self.concat)):
+                raise ValueError(f"{self} names a dimension that its tensor does not have.")
+            if self.split is not None and shape[self.split] % len(self.members):
+                raise ValueError(f"{self} cannot split {shape[self.split]} into {len(self.members)} equal parts.")
 
-        def reduced(i: int, like: Tensor) -> Tensor:
-            parts = (torch.frombuffer(bytearray(payloads[member][i]), dtype=like.dtype) for member in members)
-            return functools.reduce(_REDUCERS[kind], parts).view(like.shape)
+    def __str__(self) -> str:
+        tensors = [f"{str(dtype).removeprefix('torch.')}{list(shape)}" for shape, dtype in self.inputs]
+        if len(tensors) > 4:
+            tensors[3:] = [f"{len(tensors) - 3} more"]
+        return f"{self.name}({', '.join([self.op, *tensors] if self.op else tensors)})"
 
-        return [reduced(i, tensor) if tensor.numel() else tensor for i, tensor in enumerate(tensors)]
+    def outputs(self) -> list[Spec]:
+        specs = []
+        for shape, dtype in self.inputs:
+            sizes = list(shape)
+            if self.split is not None:
+                sizes[self.split] //= len(self.members)
+            if self.concat is not None:
+                sizes[self.concat] *= len(self.members)
+            specs.append((tuple(sizes), dtype))
+        return specs
 
-    def _all_gather(self, value: Any) -> list[Any]:
-        if self._ordinal:
-            self._send(value)
-            return self._receive(0, self._timeout + 5)  # the hub gives up first, since it knows who is missing
-        everything = [value, *(self._receive(peer, self._timeout) for peer in range(1, self._world))]
-        self._send(everything)
-        return everything
-
-    def _send(self, message: Any) -> None:
-        data = pickle.dumps(message)
-        for peer in self._peers.values():
-            with contextlib.suppress(OSError):  # the next receive says why
-                peer.send_bytes(data)
-
-    def _receive(self, ordinal: int, timeout: float) -> Any:
-        try:
-            if not self._peers[ordinal].poll(timeout):
-                raise CollectiveError(f"Abandoned collective: core {ordinal} had not joined it after {timeout:g} s.")
-            message = pickle.loads(self._peers[ordinal].recv_bytes())
-        except (EOFError, OSError):
-            raise CollectiveError(f"Abandoned collective: the process of core {ordinal} died.") from None
-        if isinstance(message, CollectiveError):
-            raise message
-        return message
-
-    def close(self, error: BaseException | None) -> None:
-        """Whoever waits for this core from now on is told why it will not come."""
-        how = "returned" if error is None else f"raised {error!r}"
-        known = isinstance(error, CollectiveError)
-        self._send(error if known else CollectiveError(f"Abandoned collective: core {self._ordinal} {how}."))
-        for peer in self._peers.values():
-            peer.close()
+    def result(self, ordinal: int, parts: list[Tensor]) -> Tensor:
+        """One core's result for one input, of which ``parts`` has each member's."""
+        if self.pairs is not None:
+            sources = (parts[self.members.index(source)] for source, target in self.pairs if target == ordinal)
+            return next(sources, torch.zeros_like(parts[0]))
+        if self.split is not None:
+            parts = [part.tensor_split(len(parts), self.split)[self.members.index(ordinal)] for part in parts]
+        if self.op is None:
+            return torch.cat(parts, self.concat or 0)
+        total = functools.reduce(_REDUCERS[self.op], parts)
+        return total if self.scale == 1 else (total * self.scale).to(total.dtype)

@@ -1,123 +1,203 @@
 """Lays the CPU out like a TPU, under Lightning's real XLA strategy and torch-xla's real launcher."""
 
 import atexit
+import contextlib
 import dataclasses
+import functools
 import importlib.util
 import os
 import re
 import shutil
+import sys
 import tempfile
-import threading
+import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-import torch
+from torch import Tensor
 
-from lightning_wandb_xla.testing.collectives import CollectiveError, Network
-from lightning_wandb_xla.upstream import lightning, xla, xla_topology
-
-#: Processes and threads a host, and torch-xla's name for the machine.
-LAYOUTS = {"v2-8": (4, 2, "v2-8"), "v3-8": (4, 2, "v3-8"), "v4-8": (4, 1, "v4-8"), "v5e-8": (8, 1, "v5litepod-8")}
-TIMEOUT = 120.0
+from lightning_wandb_xla.testing import torchrun
+from lightning_wandb_xla.testing.collectives import CollectiveError
+from lightning_wandb_xla.testing.core import Core
+from lightning_wandb_xla.testing.device_time import Clock
+from lightning_wandb_xla.testing.machine import TIMEOUT, Machine
+from lightning_wandb_xla.testing.network import Network
+from lightning_wandb_xla.upstream import lightning, xla, xla_collectives, xla_events, xla_host_call, xla_topology
 
 _installed: "Emulator | None" = None
-_core = threading.local()
 
 
-def emulate(layout: str = "v3-8", *, first_core: int = 0, timeout: float = TIMEOUT) -> None:
+def emulate(layout: str = "v3-8", *, first_core: int = 0, timeout: float = TIMEOUT, device_time: float = 0.0) -> None:
     """Make this process the launcher of an emulated TPU host. Call it before anything uses an XLA device.
 
     Args:
         layout: ``v2-8``, ``v3-8``, ``v4-8``, ``v5e-8``, or processes and threads such as ``2x2``.
         first_core: The position of the device that has ordinal 0.
-        timeout: How many seconds a core waits in a collective.
+        timeout: How many seconds a core waits in a collective for one that is alive and does not come.
+        device_time: How many seconds each step's graph keeps its device busy.
     """
-    Emulator.of(layout, first_core=first_core, timeout=timeout).install()
+    install(Machine.of(layout, first_core=first_core, timeout=timeout, device_time=device_time))
 
 
-@dataclasses.dataclass
-class Emulator:
-    processes: int
-    threads: int
-    accelerator: str
-    hosts: int = dataclasses.field(default=1, compare=False)
-    host: int = dataclasses.field(default=0, compare=False)
-    first_core: int = dataclasses.field(default=0, compare=False)
-    timeout: float = dataclasses.field(default=TIMEOUT, compare=False)
-    folder: str = dataclasses.field(default="", compare=False)  # for the sockets; all hosts share it
-    launches: int = dataclasses.field(default=0, compare=False)
-    process: int | None = dataclasses.field(default=None, compare=False)  # counted over all hosts; None in a launcher
-
-    @classmethod
-    def of(cls, layout: str, **settings: Any) -> "Emulator":
-        if match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", layout):
-            emulator = cls(int(match[1]), int(match[2]), "v3-8", **settings)
-        elif layout in LAYOUTS:
-            emulator = cls(*LAYOUTS[layout], **settings)
-        else:
-            raise ValueError(f"Unknown layout {layout!r}. Use {', '.join(LAYOUTS)}, or processes x threads as in 4x2.")
-        if not 0 <= emulator.first_core < emulator.world:
-            raise ValueError(f"There are {emulator.world} cores, so ordinal 0 cannot be at {emulator.first_core}.")
-        if importlib.util.find_spec("torch_xla") is None:
-            raise ModuleNotFoundError("The emulator needs torch-xla. Install this package with its `xla` extra.")
-        return emulator
-
-    @property
-    def world(self) -> int:
-        return self.hosts * self.processes * self.threads
-
-    def install(self) -> None:
-        global _installed
-        if _installed is not None:
-            if _installed != self:
-                raise RuntimeError("This process already emulates another layout. Use one process for each.")
-            return
+def install(machine: Machine, folder: str | None = None) -> "Emulator":
+    """The folder is for the sockets, and all hosts share it. A second call can only add a device time."""
+    global _installed
+    if _installed is None:
+        require_torch_xla()
         if xla.runtime() is not None:
             raise RuntimeError("XLA has already started. Call emulate() before anything uses an XLA device.")
-        _installed = self
-        if not self.folder:
-            self.folder, pid = tempfile.mkdtemp(prefix="emulated-tpu-"), os.getpid()
-            atexit.register(lambda: shutil.rmtree(self.folder, ignore_errors=True) if os.getpid() == pid else None)
-        os.environ.update(
-            PJRT_DEVICE="CPU",
-            CPU_NUM_DEVICES=str(self.threads),
-            TPU_SKIP_MDS_QUERY="1",  # torch-xla then reads the next three, and asks no metadata server
-            TPU_ACCELERATOR_TYPE=self.accelerator,
-            TPU_WORKER_ID=str(self.host),
-            TPU_WORKER_HOSTNAMES=",".join(["localhost"] * self.hosts),
-        )
+        _installed = Emulator(torchrun.place(machine) if torchrun.is_launcher() else machine, folder)
+    elif _installed.machine.layout != machine.layout:
+        raise RuntimeError("This process already emulates another layout. Use one process for each.")
+    elif machine.device_time:
+        _installed.configure(dataclasses.replace(_installed.machine, device_time=machine.device_time))
+    return _installed
+
+
+def require_torch_xla() -> None:
+    if importlib.util.find_spec("torch_xla") is None:
+        raise ModuleNotFoundError("The emulator needs torch-xla. Install this package with its `xla` extra.")
+
+
+class Emulator:
+    """This process's part of the TPU: a host's launcher, or a worker with its cores."""
+
+    def __init__(self, machine: Machine, folder: str | None) -> None:
+        self._folder, self._launches, self._is_timed = folder, 0, False
+        self.process: int | None = None  # A worker's index, counted over all hosts.
+        self._cores: dict[int, Core] = {}
+        self._clocks: dict[int, Clock] = {}
+        self.configure(machine)  # The variables come first, since to import torch-xla reads them.
         xla_topology.substitute(self)
         lightning.forget_device_count()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """It travels with each launched function, since a spawned worker inherits nothing."""
-        vars(self).update(state)
-        self.install()
+    def configure(self, machine: Machine) -> None:
+        self.machine = machine
+        if self.process is None:
+            os.environ.update(machine.variables())
+        if machine.device_time and not self._is_timed and self._has_host_calls:
+            self._is_timed = True
+            xla_events.before_backward(lambda device: self._clock(device).on_backward())
+            xla_events.before_sync(lambda device: self._clock(device).before_sync(self.machine.device_time))
+            # A graph that is still running cannot call an interpreter that is shutting down.
+            atexit.register(lambda: xla.runtime() and xla_events.wait_for())
 
-    def ordinal(self, device: int) -> int:
-        return ((self.process or 0) * self.threads + device - self.first_core) % self.world
+    @functools.cached_property
+    def _has_host_calls(self) -> bool:
+        importlib.import_module("torch_xla")
+        if reason := xla_host_call.missing():
+            warnings.warn(
+                f"The emulator cannot call Python from a graph, since {reason}. So collectives run at once, a read on "
+                "one core alone passes where a TPU would hang, and there is no device time.",
+                stacklevel=1,
+            )
+        return reason is None
 
-    def run_core(self, ordinal: int, function: Callable[[], Any]) -> Any:
-        _core.network = Network(os.path.join(self.folder, str(self.launches)), ordinal, self.world, self.timeout)
-        error = None
-        try:
+    def _clock(self, device: int) -> Clock:
+        return self._clocks.setdefault(device, Clock(device))
+
+    def launch(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """In the launcher: what its cores run in place of the function."""
+        if torchrun.started_the_cores():
+            raise RuntimeError("torchrun has already started the cores. Use torch_xla.launch, and not xmp.spawn.")
+        return _Launch(self.machine, self._next_address(), self._has_host_calls, function)
+
+    def _next_address(self) -> str:
+        if self._folder is None:
+            folder = torchrun.folder() if torchrun.is_launcher() else tempfile.mkdtemp(prefix="emulated-tpu-")
+            self._folder, pid = folder, os.getpid()
+            atexit.register(lambda: os.getpid() == pid and _remove(folder, is_shared=torchrun.is_launcher()))
+        self._launches += 1
+        return os.path.join(self._folder, str(self._launches))
+
+    def become_worker(self, local_rank: int, local_count: int) -> None:
+        if self.process is not None:  # Each init_process_group under torchrun comes here.
+            return
+        self.process = self.machine.host * local_count + local_rank
+        xla_collectives.substitute(self._collective)
+        xla_events.before_sync(lambda device: self._tell(device, Core.before_sync))
+        xla_events.after_read(lambda device: self._tell(device, Core.raise_error))
+        if torchrun.started_the_cores():
+            atexit.register(_leave_at_exit, self._start_core(self._next_address(), self._has_host_calls))
+
+    def _tell(self, device: int, event: Callable[[Core], None]) -> None:
+        if device in self._cores:
+            event(self._cores[device])
+
+    def _start_core(self, address: str, lazy: bool) -> Core:
+        assert self.process is not None
+        device, world = xla_events.current_device(), self.machine.world
+        ordinal = self.machine.ordinal(self.process, device)
+        self._cores[device] = Core(device, ordinal, world, Network(address, ordinal, world, self.machine.timeout), lazy)
+        return self._cores[device]
+
+    def run_core(self, address: str, lazy: bool, function: Callable[[], Any]) -> Any:
+        if self.process is None:  # With nprocs=1 the launcher runs the function itself, on one device.
             return function()
-        except BaseException as caught:
-            error = caught
+        core = self._start_core(address, lazy)
+        try:
+            result = function()
+        except BaseException as error:
+            core.leave(error)
             raise
-        finally:
-            _core.network.close(error)
+        core.leave(None)
+        return result
 
-    def all_reduce(self, kind: str, inputs: Any, scale: float, groups: Any) -> Any:
-        if not hasattr(_core, "network"):
-            raise CollectiveError("The emulator runs collectives only in a core's own thread.")
-        tensors = [inputs] if isinstance(inputs, torch.Tensor) else list(inputs)
-        with torch.no_grad():
-            sums = _core.network.all_reduce(kind, xla.read(tensors), groups)
-            scaled = (one if scale == 1 else (one * scale).to(one.dtype) for one in sums)
-            results = [one.to(tensor.device) for one, tensor in zip(scaled, tensors, strict=True)]
-            if isinstance(inputs, torch.Tensor):
-                return results[0]
-            for tensor, result in zip(tensors, results, strict=True):
-                tensor.copy_(result)
-        return inputs
+    def _collective(self, name: str, tensors: list[Tensor], **settings: Any) -> list[Tensor]:
+        if not tensors:
+            return []
+        devices = {tensor.device for tensor in tensors}
+        if len(devices) > 1 or not tensors[0].is_xla or tensors[0].device.index not in self._cores:
+            raise ValueError(f"{name} needs tensors on the core's XLA device, and got {sorted(map(str, devices))}.")
+        return self._cores[tensors[0].device.index].call(name, tensors, **settings)
+
+    def memory_info(self) -> dict[str, int]:
+        """XLA does not count its CPU buffers, so a core's use is its share of the process's."""
+        status = dict(re.findall(r"(VmRSS|VmHWM):\s*(\d+) kB", Path("/proc/self/status").read_text()))
+        used, peak = (int(status[key]) * 1024 // int(os.environ["CPU_NUM_DEVICES"]) for key in ("VmRSS", "VmHWM"))
+        return {"bytes_used": used, "bytes_limit": self.machine.memory_gib << 30, "peak_bytes_used": peak}
+
+    def on_spmd(self) -> None:
+        if self.machine.hosts > 1:
+            warnings.warn(
+                "Under SPMD an emulated host's mesh has only that host's devices, so the hosts exchange no tensors.",
+                stacklevel=4,
+            )
+
+
+@dataclasses.dataclass
+class _Launch:
+    """A launched function. It brings the emulator along, since a spawned worker inherits nothing."""
+
+    machine: Machine
+    address: str
+    lazy: bool
+    function: Callable[..., Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, (self.machine, self.address, self.lazy, self.function)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return install(self.machine).run_core(self.address, self.lazy, lambda: self.function(*args, **kwargs))
+
+
+def _arrive(machine: Machine, *rest: Any) -> _Launch:
+    """In a worker, before torch-xla sets it up. The main module may have called ``emulate`` with other settings."""
+    install(machine).configure(machine)
+    return _Launch(machine, *rest)
+
+
+def _leave_at_exit(core: Core) -> None:
+    try:
+        core.leave(getattr(sys, "last_value", None))
+    except CollectiveError as error:
+        sys.stdout.flush()
+        print(f"CollectiveError: {error}", file=sys.stderr, flush=True)
+        os._exit(1)  # An exit handler has no other way to set the exit code.
+
+
+def _remove(folder: str, is_shared: bool) -> None:
+    """Another process of torchrun's may still have a socket in a shared folder. The last one finds it empty."""
+    with contextlib.suppress(OSError):
+        os.rmdir(folder) if is_shared else shutil.rmtree(folder)

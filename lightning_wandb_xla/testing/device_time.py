@@ -1,0 +1,39 @@
+"""Keeps a device busy with each step's graph for a set time, without using the host's CPU."""
+
+import time
+
+import torch
+from torch import Tensor
+
+from lightning_wandb_xla.upstream import xla_events, xla_host_call
+
+
+class Clock:
+    """One device's. Lightning syncs more than once a step, so a step is a sync that follows a backward pass.
+
+    On a device that has had no backward pass, as in inference, every sync that has something to compute is a step.
+    """
+
+    def __init__(self, device: int) -> None:
+        self._device = device
+        self._trains = self._had_backward = False
+        self._busy_until = 0
+        self._wait: list[Tensor] = []
+
+    def on_backward(self) -> None:
+        self._trains = self._had_backward = True
+
+    def before_sync(self, seconds: float) -> None:
+        is_step = self._had_backward if self._trains else xla_events.has_pending(self._device)
+        self._had_backward = False
+        if is_step:
+            # An end, and not a duration, so that the time which the call waits for the GIL is not added to each step.
+            self._busy_until = max(self._busy_until, time.monotonic_ns()) + round(seconds * 1e9)
+            anchor = torch.zeros(1, device="cpu").to(f"xla:{self._device}")
+            # The sync computes the result because it is alive. A graph's outputs all become ready when it ends.
+            self._wait = xla_host_call.call("wait", _sleep, self._busy_until, [anchor], [((1,), anchor.dtype)])
+
+
+def _sleep(until: int, inputs: list[Tensor]) -> list[Tensor]:
+    time.sleep(max(until - time.monotonic_ns(), 0) / 1e9)
+    return inputs

@@ -1,0 +1,81 @@
+"""Tells the emulator of syncs, reads and backward passes, for which there are no hooks. Only ``testing`` calls it."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lightning_wandb_xla.upstream.xla_topology import replace
+
+_libraries: list[torch.library.Library] = []  # A library's kernels go when it is collected.
+
+
+def _native() -> Any:
+    return sys.modules["torch_xla"]._XLAC
+
+
+def before_sync(hook: Callable[[int], None]) -> None:
+    """The hook gets the index of the device."""
+
+    def sync(original: Any, device: str, *args: Any, **kwargs: Any) -> None:
+        hook(torch.device(device or _native()._xla_get_default_device()).index)
+        original(device, *args, **kwargs)
+
+    replace(_native(), "_xla_step_marker", sync)
+
+
+def before_backward(hook: Callable[[int], None]) -> None:
+    """The hook gets the index of the calling thread's device. A backward pass on the CPU alone does not count."""
+
+    def backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        for device in {output.device for output in outputs if getattr(output, "is_xla", False)}:
+            hook(device.index)
+        return original(outputs, *args, **kwargs)
+
+    replace(torch.autograd, "_engine_run_backward", backward)
+
+
+def after_read(hook: Callable[[int], None]) -> None:
+    """After ``item``, ``cpu``, ``tolist``, ``print`` and their like. The hook gets the index of the tensor's device.
+
+    To replace the methods of ``Tensor`` would break code that compares them, as lazy modules do. The dispatcher's
+    autograd key is the one place that XLA tensors alone pass, and from which we can go on without the GIL.
+    """
+
+    def kernel(op: Any, tensor: torch.Tensor, **kwargs: Any) -> Any:
+        result = op._op_dk(torch._C.DispatchKey.Autograd, tensor, **kwargs)
+        if not getattr(result, "is_xla", False):
+            hook(tensor.device.index)
+        return result
+
+    _libraries.append(library := torch.library.Library("aten", "IMPL"))
+    for name in ("_to_copy", "_local_scalar_dense"):
+        library.impl(name, functools.partial(kernel, getattr(torch.ops.aten, name).default), "AutogradXLA")
+
+    def read_many(original: Any, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        results = original(tensors)
+        for device in {tensor.device for tensor in tensors if tensor.is_xla}:
+            hook(device.index)
+        return results
+
+    replace(_native(), "_xla_get_cpu_tensors", read_many)
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def current_device() -> int:
+    return torch.device(_native()._xla_get_default_device()).index
+
+
+def has_pending(device: int) -> bool:
+    """Whether a sync would run a graph."""
+    return any(_native()._check_device_tensor_need_materialization(f"xla:{device}"))
+
+
+def wait_for(device: int | None = None) -> None:
+    """Until the graphs that were started have ended, on one device or on all. It lets go of the GIL."""
+    _native()._xla_wait_device_ops([] if device is None else _native()._xla_real_devices([f"xla:{device}"]))

@@ -1,0 +1,128 @@
+"""Runs Python when an XLA graph runs on the CPU, and not when it is traced. Only ``testing`` calls it.
+
+torch-xla can put a custom call into a graph, but has no working way to register its target for the CPU. XLA's own
+registry is in the extension and is not exported, so we find it in the extension's symbol table.
+"""
+
+import ctypes
+import functools
+import hashlib
+import mmap
+import struct
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Spec = tuple[tuple[int, ...], torch.dtype]
+Function = Callable[[int, list[Tensor]], list[Tensor]]
+
+_SYMBOLS = (
+    "PyInit__XLAC",  # This one is exported too, so it shows where the extension was loaded.
+    "_ZN3xla24CustomCallTargetRegistry6GlobalEv",
+    "_ZN3xla24CustomCallTargetRegistry8RegisterERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEEPvS8_",
+)
+_SYMBOL_TABLE = 2
+_API_VERSION = 3  # XLA logs a complaint about each earlier one.
+# XLA runs a graph of under 1,000 operations at once, in one of torch-xla's few threads and under the device's lock.
+# A call that waited there would hold up the next sync, and the other devices. So each call brings this many.
+_BALLAST = 2048
+_POINTER = ctypes.c_void_p
+_TARGET = ctypes.CFUNCTYPE(None, ctypes.POINTER(_POINTER), ctypes.POINTER(_POINTER))
+_targets: dict[str, Any] = {}
+_functions: list[Function] = []
+_lock = threading.Lock()
+
+
+class _String(ctypes.Structure):
+    """A ``std::string`` of libstdc++, good enough to be read."""
+
+    _fields_ = [("data", ctypes.c_char_p), ("length", ctypes.c_size_t), ("unused", ctypes.c_char * 16)]
+
+
+def missing() -> str | None:
+    """Why host calls cannot be made with this build of torch-xla, or None if they can."""
+    try:
+        _registry()
+    except (OSError, LookupError) as error:
+        return str(error)
+    return None
+
+
+def call(label: str, function: Function, number: int, inputs: Sequence[Tensor], outputs: list[Spec]) -> list[Tensor]:
+    """Put ``function(number, inputs)`` into the graph of the inputs' device.
+
+    It runs in a thread of XLA's, and must not raise. The label is a part of the graph's hash. The function and the
+    number travel as data, so that cores have the same graphs, and a new number compiles nothing.
+    """
+    with _lock:
+        if function not in _functions:
+            _functions.append(function)
+    ballast = torch.tensor([~_functions.index(function), ~number], device="cpu").view(torch.int32).repeat(_BALLAST // 4)
+    operands = [ballast.to(inputs[0].device).bitwise_not(), *inputs]
+    given = [_stored_as(tensor) for tensor in operands]
+    name = "emulated_" + hashlib.sha256(repr((label, given, outputs)).encode()).hexdigest()[:16]
+    shapes, dtypes = [list(shape) for shape, _ in outputs], [dtype for _, dtype in outputs]
+    results = sys.modules["torch_xla"]._XLAC._xla_custom_call(
+        operands, name, shapes, dtypes, False, "", _API_VERSION, {}
+    )
+    with _lock:
+        if name not in _targets:
+            _targets[name] = _TARGET(functools.partial(_run, given, [_stored_as(one) for one in results]))
+            _registry()(name.encode(), _targets[name])
+    return results
+
+
+def _stored_as(tensor: Tensor) -> Spec:
+    """With ``XLA_USE_BF16`` and its like, the buffer has another type than the tensor says."""
+    from torch_xla.core import xla_builder
+
+    return tuple(tensor.shape), xla_builder.Op.to_torch_type(xla_builder.tensor_shape(tensor).dtype)
+
+
+def _run(given: list[Spec], wanted: list[Spec], out: Any, operands: Any) -> None:
+    ballast, *inputs = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in given]
+    for i, tensor in enumerate([ballast, *inputs]):
+        ctypes.memmove(tensor.data_ptr(), operands[i], tensor.nbytes)
+    function, number = ballast.view(torch.int64)[:2].tolist()
+    results = _functions[function](number, inputs)
+    places = [out] if len(wanted) == 1 else out[: len(wanted)]  # Several outputs come as an array of pointers.
+    for place, result, (shape, dtype) in zip(places, results, wanted, strict=True):
+        result = result.to(dtype).reshape(shape).contiguous()
+        ctypes.memmove(place, result.data_ptr(), result.nbytes)
+
+
+@functools.cache
+def _registry() -> Callable[[bytes, Any], None]:
+    path = sys.modules["torch_xla"]._XLAC.__file__
+    anchor, get, register = _addresses(path, _SYMBOLS)
+    base = (ctypes.cast(ctypes.CDLL(path)[_SYMBOLS[0]], _POINTER).value or 0) - anchor
+    registry = ctypes.CFUNCTYPE(_POINTER)(base + get)()
+    text = ctypes.POINTER(_String)
+    add = ctypes.CFUNCTYPE(None, _POINTER, text, _TARGET, text)(base + register)
+    return lambda name, target: add(registry, _String(name, len(name)), target, _String(b"Host", 4))
+
+
+def _addresses(path: str, names: Sequence[str]) -> list[int]:
+    """Searches the bytes of the file, since to parse its half a million symbols would take seconds."""
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if data[:6] != b"\x7fELF\x02\x01":
+            raise LookupError(f"{path} is not a 64-bit little-endian ELF file")
+        start, size, count = struct.unpack_from("<Q10xHH", data, 0x28)
+        sections = [struct.unpack_from("<4xI16xQQI", data, start + i * size) for i in range(count)]
+        if not (tables := [section for section in sections if section[0] == _SYMBOL_TABLE]):
+            raise LookupError(f"{path} has no symbol table")
+        _, offset, length, link = tables[0]
+        symbols = np.frombuffer(data[offset : offset + length], "<u4,<u4,<u8,<u8")
+        _, strings, length, _ = sections[link]
+        addresses = []
+        for name in names:
+            at = data.find(b"\0%b\0" % name.encode(), strings, strings + length)
+            if at < 0 or not len(found := symbols["f2"][symbols["f0"] == at + 1 - strings]):
+                raise LookupError(f"{path} has no symbol {name}")
+            addresses.append(int(found[0]))
+        return addresses
