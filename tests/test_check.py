@@ -4,7 +4,7 @@ import json
 import pytest
 from harness import STEP, Job
 
-from lightning_wandb_xla.testing import Run, check
+from lightning_wandb_xla.testing import Run, check, read_runs
 
 COMMAND = {"prefix": ["-m", "lightning_wandb_xla"]}
 
@@ -13,7 +13,11 @@ def test_it_passes_and_stays_offline(tmp_path, server):
     report = json.loads(Job(tmp_path, "check", "--json", env=server.env, **COMMAND).wait().output)
     expected = ("emulator", "4x2", 8) if importlib.util.find_spec("torch_xla") else ("cpu", "2x1", 2)
     assert (report["hardware"], report["layout"], len(report["cores"])) == expected
-    assert report["passed"] and len(report["guarantees"]) == 10 and report["versions"]["wandb"]
+    assert (
+        report["passed"]
+        and len(report["guarantees"]) == 10 + (expected[0] == "emulator")
+        and report["versions"]["wandb"]
+    )
     assert report["mode"] == "offline" and server.runs == []
 
 
@@ -21,6 +25,15 @@ def test_a_failure_exits_non_zero_and_shows_no_key(tmp_path, server):
     env = {**server.env, "WANDB_API_KEY": "secret but malformed"}
     output = Job(tmp_path, "check", "--online", env=env, **COMMAND).wait(1).output
     assert "FAIL  the job ends" in output and "pass  " not in output and "API key" in output and "secret" not in output
+
+
+@pytest.mark.xla
+def test_a_graph_that_one_thread_runs_alone_is_found(tmp_path):
+    Job(tmp_path, "check_with_a_peek.py", layout="1x2").wait()
+    cores = [json.loads(file.read_text()) for file in sorted(tmp_path.glob("core-*"))]
+    found = check.judge(0, read_runs(tmp_path), cores, json.loads((tmp_path / "launcher").read_text()))
+    assert [name for name, held in found.items() if not held] == ["all cores run the same graphs in the training loop"]
+    assert len(cores[1]["graphs"]) == len(cores[0]["graphs"]) + 1
 
 
 def test_keys_are_redacted(monkeypatch):
@@ -33,6 +46,7 @@ def good():
     rows += [{STEP: step, f"per_core/tag/{i}": check.tag(step, i)} for step in range(check.STEPS) for i in range(2)]
     rows += [{STEP: 3, "gradients/linear.weight": {}}, {STEP: 7, "gradients/linear.weight": {}}, {"test": 1}]
     cores = [{"ordinal": i, "rank": i, "writes": i == 0, "run": "r", "bias": 1} for i in range(2)]
+    cores = [{**core, "graphs": ["step"] * check.STEPS} for core in cores]
     return [Run(id="r", exit_code=0, history=rows)], cores, {"run": "r", "bias": 1}
 
 
@@ -48,6 +62,8 @@ def good():
         (lambda runs, cores, launcher: cores[1].update(writes=True), "only ordinal 0"),
         (lambda runs, cores, launcher: cores[1].update(run=None), "every core"),
         (lambda runs, cores, launcher: launcher.update(bias=0), "the launcher gets"),
+        (lambda runs, cores, launcher: cores[1]["graphs"].append("read"), "all cores run the same graphs"),
+        (lambda runs, cores, launcher: [core["graphs"].clear() for core in cores], "all cores run the same graphs"),
     ],
 )
 def test_each_guarantee_can_fail_alone(spoil, guarantee):

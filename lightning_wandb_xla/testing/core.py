@@ -6,7 +6,6 @@ graphs computed is NaN or zero.
 """
 
 import collections
-import dataclasses
 import math
 import os
 import sys
@@ -71,7 +70,7 @@ class Core:
         if os.getpid() != self._pid:
             return
         xla_events.wait_for(self._device)  # The other cores need what this one has already started.
-        self._network.close(Farewell("returned" if error is None else f"raised {error!r}"))
+        self._network.close(Farewell("returned", is_healthy=True) if error is None else Farewell(f"raised {error!r}"))
         if error is None:
             self.raise_error()
         self._error = self._error or f"Core {self._ordinal} ran a collective after its function had ended."
@@ -86,9 +85,9 @@ class Core:
             # Before the sync only a read can have started the graph, and the core is still in that read.
             is_read = self._lazy and index >= self._synced
             read = diagnosis.users_line(sys._current_frames().get(self._thread)) if is_read else None
-            arrival = self._calls[index] = dataclasses.replace(arrival, runs=(*arrival.runs, read))
+            arrival = self._calls[index] = arrival.again(read)
             try:
-                return self._meet(arrival, inputs[: len(arrival.collective.inputs)])
+                return self._meet(index, inputs[: len(arrival.collective.inputs)])
             except Absent as absent:
                 self._fail(diagnosis.abandoned(arrival, absent), is_own=not absent.farewell.failed)
             except CollectiveError as error:
@@ -101,12 +100,14 @@ class Core:
             for shape, dtype in arrival.collective.outputs()
         ]
 
-    def _meet(self, arrival: diagnosis.Arrival, inputs: list[Tensor]) -> list[Tensor]:
+    def _meet(self, index: int, inputs: list[Tensor]) -> list[Tensor]:
+        arrival = self._calls[index]
         collective = arrival.collective
         messages = self._network.exchange(collective.members, (arrival, [_as_bytes(tensor) for tensor in inputs]))
         arrivals = [theirs for theirs, _ in messages]
         if message := diagnosis.mismatch(arrivals):
             raise CollectiveError(message)
+        self._calls[index] = arrival.having_met(arrivals)
         self._parting = diagnosis.parting(arrivals) or self._parting
         return [
             collective.result(self._ordinal, [_from_bytes(payload[i], like) for _, payload in messages])

@@ -14,6 +14,7 @@ _FRAMEWORKS = {
     *("torchmetrics", "accelerate", "wandb"),
 }
 _READ_ON_ALL = "Read the tensor on every core, or call torch_xla.sync() on every core before the read."
+_KEEP_ON_ALL = "A collective runs only where its result is used. Keep the result on every core until the next sync."
 _CALL_ON_ALL = "Every core must call the same collectives in the same order, with the same shapes and types."
 
 
@@ -26,11 +27,24 @@ class Arrival:
     line: str
     #: How many collectives with the same members the core had called before this one.
     number: int
-    #: For each time that the core has run it, this one included: the line of the read that ran it, or None for a sync.
-    runs: tuple[str | None, ...] = ()
+    #: How often the core has run it, this time included.
+    runs: int = 0
+    #: The line of the read that runs it this time, or None for a sync.
+    read: str | None = None
+    #: The line of an earlier read that ran it, and that some other core did not make.
+    lone_read: str | None = None
 
     def __str__(self) -> str:
         return f"{self.collective} from {self.line}"
+
+    def again(self, read: str | None) -> "Arrival":
+        return dataclasses.replace(self, runs=self.runs + 1, read=read)
+
+    def having_met(self, arrivals: list["Arrival"]) -> "Arrival":
+        """A lone read does no harm yet if the others run the collective too. It does once this core repeats it."""
+        if self.read and any(other.read != self.read for other in arrivals):
+            return dataclasses.replace(self, lone_read=self.read)
+        return self
 
 
 def users_line(*stacks: FrameType | None) -> str:
@@ -52,50 +66,44 @@ def mismatch(arrivals: list[Arrival]) -> str | None:
     """What is wrong with a meeting, if anything. Cores may come from different lines, as they may on a TPU."""
     first = arrivals[0]
     for other in arrivals[1:]:
-        if (first.collective, first.number, len(first.runs)) != (other.collective, other.number, len(other.runs)):
-            return f"Mismatched collective: {_difference(first, other)}"
+        if first.collective.members == other.collective.members and _progress(first) != _progress(other):
+            return f"Mismatched collective: {_left_behind(*sorted((first, other), key=_progress))}"
+        if first.collective != other.collective:
+            return f"Mismatched collective: {_difference(first, other)}\n{_CALL_ON_ALL}"
     return None
+
+
+def _progress(arrival: Arrival) -> tuple[int, int]:
+    return arrival.number, -arrival.runs
+
+
+def _left_behind(behind: Arrival, ahead: Arrival) -> str:
+    cure = _blame_read(behind) or _KEEP_ON_ALL
+    return f"core {behind.ordinal} is in {behind}, and core {ahead.ordinal} has gone on.\n{cure}"
 
 
 def _difference(one: Arrival, other: Arrival) -> str:
     where = f"core {one.ordinal} is in {one}, and core {other.ordinal} is in {other}."
-    if one.collective.members == other.collective.members and (one.number, len(one.runs)) != (
-        other.number,
-        len(other.runs),
-    ):
-        behind, ahead = sorted((one, other), key=lambda arrival: (arrival.number, -len(arrival.runs)))
-        shared = ahead.runs if behind.number == ahead.number else ()
-        if reads := [line for line in behind.runs if line and line not in shared] or list(filter(None, behind.runs)):
-            return (
-                f"core {behind.ordinal} is in {behind}, and core {ahead.ordinal} has gone on.\n{_read(behind, reads)}"
-            )
-        return (
-            f"core {behind.ordinal} is in {behind}, which core {ahead.ordinal} has skipped for {ahead}.\n"
-            "A collective runs only where its result is used. Keep the result on every core until the next sync."
-        )
-    for field in dataclasses.fields(Collective):
-        ours, theirs = getattr(one.collective, field.name), getattr(other.collective, field.name)
-        if ours != theirs and str(one.collective) == str(other.collective):
-            return f"{where} They differ in {field.name}: {ours} and {theirs}.\n{_CALL_ON_ALL}"
-    return f"{where}\n{_CALL_ON_ALL}"
+    if str(one.collective) != str(other.collective):
+        return where
+    ours, theirs = dataclasses.asdict(one.collective), dataclasses.asdict(other.collective)
+    name = next(name for name in ours if ours[name] != theirs[name])
+    return f"{where} They differ in {name}: {ours[name]} and {theirs[name]}."
 
 
 def abandoned(arrival: Arrival, absent: Absent) -> str:
-    if absent.farewell.failed:
-        return absent.farewell.how
     how = absent.farewell.how
+    if absent.farewell.failed:
+        return how
     message = f"Abandoned collective: core {absent.ordinal} {how}. Core {arrival.ordinal} waits in {arrival}."
-    if how.startswith("raised"):
-        return message
-    reads = list(filter(None, arrival.runs))
-    return f"{message}\n{_read(arrival, reads) if reads else _CALL_ON_ALL}"
+    return f"{message}\n{_blame_read(arrival) or _CALL_ON_ALL}" if absent.farewell.is_healthy else message
 
 
-def _read(arrival: Arrival, reads: list[str]) -> str:
-    return (
-        f"Core {arrival.ordinal} ran it by reading a tensor at {reads[-1]}. A TPU hangs when one core does that alone."
-        f"\n{_READ_ON_ALL}"
-    )
+def _blame_read(arrival: Arrival) -> str | None:
+    if line := arrival.lone_read or arrival.read:
+        cause = f"Core {arrival.ordinal} ran it by reading a tensor at {line}."
+        return f"{cause} A TPU hangs when one core does that alone.\n{_READ_ON_ALL}"
+    return None
 
 
 def parting(arrivals: list[Arrival]) -> str | None:

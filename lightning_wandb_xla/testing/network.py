@@ -27,6 +27,8 @@ class Farewell:
 
     how: str
     failed: bool = False
+    #: Nothing went wrong on that core, so the fault is in who calls or runs the collective.
+    is_healthy: bool = False
 
 
 class Absent(Exception):
@@ -136,7 +138,7 @@ class Network:
             if not late:
                 return [messages[member] for member in members]
             if not _wait([peers[member] for member in late if member not in messages], list(peers.values()), deadline):
-                raise Absent(late[0], Farewell(f"had not joined it after {self._timeout:g} s"))
+                raise Absent(late[0], Farewell(f"had not joined it after {self._timeout:g} s", is_healthy=True))
 
     def close(self, farewell: Farewell) -> None:
         """Whoever waits for this core from now on is told why it will not come."""

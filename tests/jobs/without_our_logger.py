@@ -3,9 +3,6 @@
 import sys
 
 import common
-import torch
-import torch_xla.core.xla_model as xm
-import torch_xla.distributed.xla_multiprocessing as xmp
 from common import note
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
@@ -33,15 +30,6 @@ def fit(kind, logger, **kwargs):
     note(f"{kind} launcher", weights=model.linear.weight.flatten().tolist())
 
 
-def mismatched(index):
-    xm.all_reduce("sum", torch.ones(1 + (index == 2), device="xla"))
-
-
-def abandoned(index):
-    if index != 2:
-        xm.rendezvous("")
-
-
 def attempt(kind, function, *args, **kwargs):
     try:
         function(*args, **kwargs)
@@ -53,8 +41,6 @@ if __name__ == "__main__":
     lightning_loaders.share_between_threads()  # or plain Lightning would fail at random
     note("arguments", argv=sys.argv[1:])
     attempt("stock", fit, "stock fit", WandbLogger(save_dir="stock"))
-    attempt("mismatched", xmp.spawn, mismatched, start_method="fork")
-    attempt("abandoned", xmp.spawn, abandoned, start_method="fork")
     fit("callback", CSVLogger("csv"), callbacks=[XlaRankCallback(), XlaRankCallback()])
     XlaSafeWandbLogger(mode="disabled")  # from here on, every Trainer gets the automatic callback
     fit("untouched", False)
