@@ -64,7 +64,7 @@ def setups(tmp_path_factory):
 
 
 def test_fsdp_trains_on_shards(setups):
-    assert [(note["weights"], note["held"]) for note in setups.notes("fsdp")] == [(WEIGHTS, 2)] * 4
+    assert [(note["weights"], note["shards"]) for note in setups.notes("fsdp")] == [(WEIGHTS, 2)] * 4
 
 
 def test_spmd_trains_on_every_device_of_the_host(setups):

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import hashlib
 import mmap
+import os
 import struct
 import sys
 import threading
@@ -51,6 +52,15 @@ def missing() -> str | None:
     except (OSError, LookupError) as error:
         return str(error)
     return None
+
+
+def prepare() -> None:
+    """Before the first graph of a process that will make host calls.
+
+    The CPU client cannot free a buffer that it gave to a graph for reuse until that graph has ended. The wait falls in
+    a sync, or in a thread that another device needs in order to join the same collective. So no buffer is reused.
+    """
+    os.environ["XLA_ENABLE_PARAM_ALIASING"] = "0"
 
 
 def call(label: str, function: Function, number: int, inputs: Sequence[Tensor], outputs: list[Spec]) -> list[Tensor]:

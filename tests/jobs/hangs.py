@@ -1,4 +1,4 @@
-"""Functions that would hang a TPU, and two that only look as if they would. A comment marks each line to blame."""
+"""Functions that would hang a TPU, and some that only look as if they would. A comment marks each line to blame."""
 
 import sys
 
@@ -89,6 +89,18 @@ def syncs_first(rank):
     if rank == 0:
         assert result.item() == 4
     assert total(2).tolist() == [4, 4]
+
+
+def runs_ahead(rank):
+    """A sync does not wait for its graph, even if that changes a tensor in place."""
+    weight = torch.zeros(1).to("xla")
+    if rank:
+        common.wait_for("core 0 is ahead")
+    for _ in range(3):
+        weight += total()
+        torch_xla.sync()
+    common.tell("core 0 is ahead")
+    assert weight.item() == 12
 
 
 def leaves_one_unused(rank):

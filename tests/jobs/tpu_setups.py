@@ -44,7 +44,7 @@ def train_sharded(fabric):
         optimizer.zero_grad()
         fabric.backward(torch.nn.functional.mse_loss(model(x), y))
         optimizer.step()
-    note("fsdp", weights=weights(model), held=sum(one.numel() for one in model.parameters()))
+    note("fsdp", weights=weights(model), shards=sum("shard" in name for name, _ in model.named_parameters()))
 
 
 def fsdp():
