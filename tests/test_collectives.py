@@ -27,7 +27,7 @@ HANGS = {
     "never_reads": ["returned. Core 0 waits in all_reduce(sum, float32[1]) from {line}", CALL],
     "raises": ["Abandoned collective: core 3 raised ValueError('boom')"],
 }
-FINE = ["syncs_first", "runs_ahead", "leaves_one_unused"]
+FINE = ["syncs_first", "runs_ahead", "in_eager_mode", "leaves_one_unused"]
 
 
 def assert_all_right(job, suite, count):
@@ -37,7 +37,7 @@ def assert_all_right(job, suite, count):
 @pytest.mark.xla
 def test_those_of_xla_model(tmp_path):
     job = Job(tmp_path, "every_collective.py", "lazy", layout="2x2", first_core=1).wait()
-    assert_all_right(job, "lazy", 35)
+    assert_all_right(job, "lazy", 36)
     assert "cannot call Python from a graph" not in job.output
 
 
@@ -53,7 +53,7 @@ def test_those_of_torch_distributed(tmp_path):
 @pytest.mark.xla
 def test_without_the_host_call_they_are_eager_and_say_so(tmp_path):
     job = Job(tmp_path, "every_collective.py", "eager", layout="2x2").wait()
-    assert_all_right(job, "eager", 35)
+    assert_all_right(job, "eager", 36)
     assert job.output.count("has no symbol renamed. So collectives run at once") == 1
 
 

@@ -81,8 +81,7 @@ class Emulator:
             xla_host_call.prepare()
             xla_events.before_backward(lambda device: self._clock(device).on_backward())
             xla_events.before_sync(lambda device: self._clock(device).before_sync(self.machine.device_time))
-            # A graph that is still running cannot call an interpreter that is shutting down.
-            atexit.register(lambda: xla.runtime() and xla_events.wait_for())
+            atexit.register(_wait_at_exit, os.getpid())
 
     @functools.cached_property
     def _has_host_calls(self) -> bool:
@@ -107,8 +106,9 @@ class Emulator:
     def _next_address(self) -> str:
         if self._folder is None:
             folder = torchrun.folder() if torchrun.is_launcher() else tempfile.mkdtemp(prefix="emulated-tpu-")
-            self._folder, pid = folder, os.getpid()
-            atexit.register(lambda: os.getpid() == pid and _remove(folder, is_shared=torchrun.is_launcher()))
+            self._folder = folder
+            # Another process of torchrun's may still have a socket in the folder. The last one finds it empty.
+            atexit.register(_remove_at_exit, os.getpid(), os.rmdir if torchrun.is_launcher() else shutil.rmtree, folder)
         self._launches += 1
         return os.path.join(self._folder, str(self._launches))
 
@@ -150,7 +150,7 @@ class Emulator:
         if not tensors:
             return []
         devices = {tensor.device for tensor in tensors}
-        if len(devices) > 1 or not tensors[0].is_xla or tensors[0].device.index not in self._cores:
+        if len(devices) > 1 or tensors[0].device.type != "xla" or tensors[0].device.index not in self._cores:
             raise ValueError(f"{name} needs tensors on the core's XLA device, and got {sorted(map(str, devices))}.")
         return self._cores[tensors[0].device.index].call(name, tensors, **settings)
 
@@ -199,7 +199,13 @@ def _leave_at_exit(core: Core) -> None:
         os._exit(1)  # An exit handler has no other way to set the exit code.
 
 
-def _remove(folder: str, is_shared: bool) -> None:
-    """Another process of torchrun's may still have a socket in a shared folder. The last one finds it empty."""
-    with contextlib.suppress(OSError):
-        os.rmdir(folder) if is_shared else shutil.rmtree(folder)
+def _wait_at_exit(pid: int) -> None:
+    """A graph that is still running could not call an interpreter that is shutting down."""
+    if os.getpid() == pid and xla.runtime() is not None:
+        xla_events.wait_for()
+
+
+def _remove_at_exit(pid: int, remove: Callable[[str], None], folder: str) -> None:
+    if os.getpid() == pid:
+        with contextlib.suppress(OSError):
+            remove(folder)

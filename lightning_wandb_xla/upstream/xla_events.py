@@ -56,7 +56,7 @@ def after_read(hook: Callable[[int], None]) -> None:
 
     def read_many(original: Any, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         results = original(tensors)
-        for device in {tensor.device for tensor in tensors if tensor.is_xla}:
+        for device in {tensor.device for tensor in tensors if tensor.device.type == "xla"}:
             hook(device.index)
         return results
 

@@ -76,15 +76,14 @@ def call(label: str, function: Function, number: int, inputs: Sequence[Tensor], 
     operands = [ballast.to(inputs[0].device).bitwise_not(), *inputs]
     given = [_stored_as(tensor) for tensor in operands]
     name = "emulated_" + hashlib.sha256(repr((label, given, outputs)).encode()).hexdigest()[:16]
-    shapes, dtypes = [list(shape) for shape, _ in outputs], [dtype for _, dtype in outputs]
-    results = sys.modules["torch_xla"]._XLAC._xla_custom_call(
-        operands, name, shapes, dtypes, False, "", _API_VERSION, {}
-    )
     with _lock:
-        if name not in _targets:
-            _targets[name] = _TARGET(functools.partial(_run, given, [_stored_as(one) for one in results]))
+        if name not in _targets:  # It must be known first, since torch-xla's eager mode runs the call at once.
+            samples = [torch.zeros(1, dtype=dtype, device="cpu").to(inputs[0].device) for _, dtype in outputs]
+            wanted = [(shape, _stored_as(sample)[1]) for (shape, _), sample in zip(outputs, samples, strict=True)]
+            _targets[name] = _TARGET(functools.partial(_run, given, wanted))
             _registry()(name.encode(), _targets[name])
-    return results
+    shapes, dtypes = [list(shape) for shape, _ in outputs], [dtype for _, dtype in outputs]
+    return sys.modules["torch_xla"]._XLAC._xla_custom_call(operands, name, shapes, dtypes, False, "", _API_VERSION, {})
 
 
 def _stored_as(tensor: Tensor) -> Spec:

@@ -56,6 +56,8 @@ def through_xla_model(rank):
     leaf.square().sum().backward()
     assert threads != [threading.get_ident()]
     yield "autograd's thread", leaf.grad, 2 * ALL.sum(0)
+    (leaf := x.clone().requires_grad_()).cpu().square().sum().backward()
+    yield "autograd through a read, which the emulator watches", leaf.grad, 2 * ALL[rank]
     yield (
         "mesh_reduce",
         torch.tensor(xm.mesh_reduce("", "a" * rank, lambda texts: list(map(len, texts)))),

@@ -103,6 +103,11 @@ def runs_ahead(rank):
     assert weight.item() == 12
 
 
+def in_eager_mode(rank):
+    torch_xla.experimental.eager_mode(True)
+    assert [total().item() for _ in range(2)] == [4, 4]
+
+
 def leaves_one_unused(rank):
     total(1 + rank)
     torch_xla.sync()
