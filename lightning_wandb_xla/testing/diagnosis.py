@@ -1,0 +1,115 @@
+"""Says why a collective failed: on which core, at which of the user's lines, and what cures it."""
+
+import dataclasses
+import os
+import sys
+from types import FrameType
+
+from lightning_wandb_xla.testing.collectives import Collective
+from lightning_wandb_xla.testing.network import Absent
+
+_BELOW = {"torch", "torch_xla", "lightning_wandb_xla", *sys.stdlib_module_names}
+_FRAMEWORKS = {
+    *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"),
+    *("torchmetrics", "accelerate", "wandb"),
+}
+_READ_ON_ALL = "Read the tensor on every core, or call torch_xla.sync() on every core before the read."
+_KEEP_ON_ALL = "A collective runs only where its result is used. Keep the result on every core until the next sync."
+_CALL_ON_ALL = "Every core must call the same collectives in the same order, with the same shapes and types."
+
+
+@dataclasses.dataclass(frozen=True)
+class Arrival:
+    """A core in a collective."""
+
+    ordinal: int
+    collective: Collective
+    line: str
+    #: How many collectives with the same members the core had called before this one.
+    number: int
+    #: How often the core has run it, this time included.
+    runs: int = 0
+    #: The line of the read that runs it this time, or None for a sync.
+    read: str | None = None
+    #: The line of an earlier read that ran it, and that some other core did not make.
+    lone_read: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.collective} from {self.line}"
+
+    def again(self, read: str | None) -> "Arrival":
+        return dataclasses.replace(self, runs=self.runs + 1, read=read)
+
+    def having_met(self, arrivals: list["Arrival"]) -> "Arrival":
+        """A lone read does no harm yet if the others run the collective too. It does once this core repeats it."""
+        if self.read and any(other.read != self.read for other in arrivals):
+            return dataclasses.replace(self, lone_read=self.read)
+        return self
+
+
+def users_line(*stacks: FrameType | None) -> str:
+    """The innermost line of the user's own code. Failing that, of the framework that acts for the user."""
+    lines = []
+    for frame in stacks:
+        while frame is not None:
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            if package not in _BELOW:
+                line = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+                if package not in _FRAMEWORKS:
+                    return line
+                lines.append(f"{package}'s {line}")
+            frame = frame.f_back
+    return lines[0] if lines else "an unknown line"
+
+
+def mismatch(arrivals: list[Arrival]) -> str | None:
+    """What is wrong with a meeting, if anything. Cores may come from different lines, as they may on a TPU."""
+    first = arrivals[0]
+    for other in arrivals[1:]:
+        if first.collective.members == other.collective.members and _progress(first) != _progress(other):
+            return f"Mismatched collective: {_left_behind(*sorted((first, other), key=_progress))}"
+        if first.collective != other.collective:
+            return f"Mismatched collective: {_difference(first, other)}\n{_CALL_ON_ALL}"
+    return None
+
+
+def _progress(arrival: Arrival) -> tuple[int, int]:
+    return arrival.number, -arrival.runs
+
+
+def _left_behind(behind: Arrival, ahead: Arrival) -> str:
+    cure = _blame_read(behind) or _KEEP_ON_ALL
+    return f"core {behind.ordinal} is in {behind}, and core {ahead.ordinal} has gone on.\n{cure}"
+
+
+def _difference(one: Arrival, other: Arrival) -> str:
+    where = f"core {one.ordinal} is in {one}, and core {other.ordinal} is in {other}."
+    if str(one.collective) != str(other.collective):
+        return where
+    ours, theirs = dataclasses.asdict(one.collective), dataclasses.asdict(other.collective)
+    name = next(name for name in ours if ours[name] != theirs[name])
+    return f"{where} They differ in {name}: {ours[name]} and {theirs[name]}."
+
+
+def abandoned(arrival: Arrival, absent: Absent) -> str:
+    how = absent.farewell.how
+    if absent.farewell.failed:
+        return how
+    message = f"Abandoned collective: core {absent.ordinal} {how}. Core {arrival.ordinal} waits in {arrival}."
+    return f"{message}\n{_blame_read(arrival) or _CALL_ON_ALL}" if absent.farewell.is_healthy else message
+
+
+def _blame_read(arrival: Arrival) -> str | None:
+    if line := arrival.lone_read or arrival.read:
+        cause = f"Core {arrival.ordinal} ran it by reading a tensor at {line}."
+        return f"{cause} A TPU hangs when one core does that alone.\n{_READ_ON_ALL}"
+    return None
+
+
+def parting(arrivals: list[Arrival]) -> str | None:
+    """If cores met from different lines. That may be meant, or be the cause of a failure that shows only later."""
+    first = arrivals[0]
+    for other in arrivals[1:]:
+        if other.line != first.line:
+            return f"Earlier, core {first.ordinal}'s {first} met core {other.ordinal}'s from {other.line}."
+    return None
