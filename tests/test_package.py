@@ -101,14 +101,10 @@ def test_a_wrong_import_is_found(line, fault):
 def foreign_assignments(source):
     """wandb's runs and ``sys`` are set up through their attributes."""
     for node in ast.walk(ast.parse(source)):
-        is_assigned = isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load)
-        if (
-            is_assigned
-            and ast.unparse(node.value) not in ("self", "run", "sys")
-            or isinstance(node, ast.Attribute)
-            and re.fullmatch(r"(vars\(.*\)|.*\.__dict__)\.update", ast.unparse(node))
-        ):
-            yield ast.unparse(node)
+        if isinstance(node, ast.Attribute):
+            is_foreign = not isinstance(node.ctx, ast.Load) and ast.unparse(node.value) not in ("self", "run", "sys")
+            if is_foreign or re.fullmatch(r"(vars\(.*\)|.*\.__dict__)\.update", ast.unparse(node)):
+                yield ast.unparse(node)
 
 
 def test_only_an_objects_own_methods_assign_its_attributes():

@@ -78,9 +78,17 @@ def metadata(monkeypatch):
     hosts.may_be_pod.cache_clear()
 
 
-@pytest.mark.parametrize(("answer", "pod"), [("a:b:ip0", False), ("a:b:ip0,a:b:ip1", True), (OSError(), True)])
-def test_hosts_are_counted_as_torch_xla_does(metadata, answer, pod):
-    metadata.side_effect = [answer]
+@pytest.mark.parametrize(
+    ("answers", "pod"),
+    [
+        (["a:b:ip0", "WORKER_ID: '0'"], False),
+        (["a:b:ip0,a:b:ip1", "WORKER_ID: '0'"], True),
+        (["a:b:ip0", "MEGASCALE_NUM_SLICES: '2'"], True),
+        ([OSError()], True),
+    ],
+)
+def test_hosts_are_counted_over_all_slices(metadata, answers, pod):
+    metadata.side_effect = answers
     assert hosts.may_be_pod() is pod
 
 

@@ -29,7 +29,7 @@ class Recorder:
         self._last_step: object = None
 
     def defers(self) -> bool:
-        if not self._defer() or (runtime := xla.runtime()) is None or runtime.is_spmd():
+        if not self._defer() or xla.runtime() is None:
             return False
         if not xla.can_defer():
             self._once("defer", "This torch-xla lacks what defer_metrics needs, so each metric is read on its own.")

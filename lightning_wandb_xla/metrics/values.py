@@ -66,7 +66,7 @@ def split(data: dict[str, Any], tensors: list[Tensor], defer: bool, sink: Sink |
             raise ValueError("it is a tensor on the meta device, which has a shape but no values")
         if not xla.holds(leaf):
             return _number(leaf) if sink is not None or leaf.numel() == 1 else None
-        if not defer:
+        if not defer or (leaf.numel() != 1 and xla.is_spmd()):  # it may be sharded, and then every host must read it
             return _number(leaf)
         tensors.append(leaf)
         return Slot(len(tensors) - 1)

@@ -1,8 +1,9 @@
 """Logs histograms of a model's gradients and parameters.
 
 On XLA the statistics are a small graph of their own, run after the step's sync on values that are already computed. So
-it holds no collective, and the training graph is not compiled again. If every core watches, every core runs it; if not,
-the writer only copies computed values to the host. A fault in here never ends training.
+the training graph is not compiled again. If every core watches, every core runs it; if not, the writer only copies
+computed values to the host. It holds no collective, except for three small ones over SPMD's shards. A fault in here
+never ends training.
 """
 
 import functools
@@ -32,6 +33,10 @@ _Sampled = tuple[str, str, Peek]  # with its kind and its name
 _GONE = (
     "values that are cleared or changed between the optimizer's step and the next sync, unless every core calls it:"
     " keeping them would change this core's graph alone. Call watch() on every core, or before the launch"
+)
+_SPMD = (
+    "an SPMD model on several hosts unless it knows that each host watches it. Call watch() before the model is moved"
+    " to the device, or give the logger watch_model="
 )
 
 
@@ -152,7 +157,7 @@ class Watcher:
         return any(xla.holds(parameter) for _, parameter in self._named())
 
     def _begin(self) -> None:
-        if self._everywhere is None and self._on_xla():
+        if self._everywhere is None and self._on_xla() and cores.thread_core():  # no other kind shares a folder
             xla.after_next_sync(self._call_the_roll)
         if self._log_graph and (connection := self._context.writer()) is not None and connection.is_live:
             self._log_graph = False
@@ -168,8 +173,10 @@ class Watcher:
         prefix = f"graph_{self.index}" if self.index else ""
         visible: list[tuple[str, Tensor]] = []
         for name, parameter in self._named():
-            if torch.is_sharded(parameter) or (xla.holds(parameter) and xla.runtime().is_spmd()):
+            if torch.is_sharded(parameter):
                 self._cannot("sharded", f"sharded parameters such as {name!r}: gathering them takes a collective")
+            elif xla.holds(parameter) and xla.is_spmd() and not self._everywhere:
+                self._cannot("spmd", _SPMD)
             elif parameter.is_complex():
                 self._cannot("complex", f"complex parameters such as {name!r}")
             elif parameter.numel():

@@ -52,7 +52,7 @@ def thread_core() -> Core | None:
 
 def _device_core() -> Core:
     runtime = xla.runtime()
-    return Core(runtime.global_ordinal(), runtime.global_device_count(), runtime.local_ordinal(), runtime.host_index())
+    return Core(runtime.global_ordinal(), runtime.global_device_count(), runtime.local_ordinal(), xla.host_index())
 
 
 def _inherit(thread: threading.Thread) -> None:
@@ -68,10 +68,10 @@ def _leave(task: Future[Any]) -> None:
 
 
 def process_core() -> Core | None:
-    """What SPMD, ``torch.distributed`` or ``torch.multiprocessing.spawn`` says of this process."""
+    """What XLA, ``torch.distributed`` or ``torch.multiprocessing.spawn`` says of this process."""
     if _forked_from_a_core:
         return None
-    if core := spmd_core():
+    if core := xla_process_core():
         return core
     index = torch.spawn_index()
     if torch.in_process_group():
@@ -87,18 +87,19 @@ def forked() -> None:
     _forked_from_a_core = torch.in_process_group() or torch.spawn_index() is not None
 
 
-def spmd_core() -> Core | None:
-    """Under SPMD each host is one replica, and every one of them has XLA ordinal 0."""
-    runtime = xla.runtime()
-    if runtime is None or not runtime.is_spmd():
+def xla_process_core() -> Core | None:
+    """A process that is one XLA core as a whole: one of torchrun's, or under SPMD, a host."""
+    if (runtime := xla.runtime()) is None or _forked_from_a_core:
         return None
-    return Core(runtime.process_index(), runtime.process_count(), 0, runtime.process_index())
+    if runtime.is_spmd():  # every host has XLA ordinal 0
+        return Core(runtime.process_index(), runtime.process_count(), 0, runtime.process_index())
+    return _device_core() if xla.in_worker() and not python.in_child() else None
 
 
 def strategy_core(strategy: Any) -> Core:
     """The caller's core, once a Lightning strategy has set up its environment."""
     place = (getattr(strategy, name, 0) for name in ("global_rank", "world_size", "local_rank", "node_rank"))
-    return thread_core() or spmd_core() or Core(*place)
+    return thread_core() or xla_process_core() or Core(*place)
 
 
 def is_helper_process() -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +20,16 @@ _LOGIN = (
     "W&B has no API key here, and cannot ask for one. Run `wandb login` or set WANDB_API_KEY before the logger is"
     " constructed, or pass offline=True."
 )
+#: Trials on threads would each put back what another had swapped in for its ``wandb.init``.
+_creating = threading.RLock()
+
+
+def _after_fork() -> None:
+    global _creating
+    _creating = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def users_run(init: dict[str, Any]) -> wandb_run.Run:
@@ -49,7 +60,7 @@ def create(init: dict[str, Any], service: str | None, axis: bool) -> wandb_run.R
             os.makedirs(init["dir"], exist_ok=True)  # or it warns of a missing git root
     full = options.completed(init)
     sweep = wandb_service.outside_the_sweep() if options.BESIDE_TRIAL in init else contextlib.nullcontext()
-    with wandb_globals.left_alone(), _naming_the_cure(), _command_line_without_keys(), sweep:
+    with _creating, wandb_globals.left_alone(), _naming_the_cure(), _command_line_without_keys(), sweep:
         run = wandb.init(**full)
     if not wandb_run.is_real(run):
         return run

@@ -35,7 +35,7 @@ class Callers:
     def facts(self, state: State, is_connected: bool) -> Caller:
         if state.is_over:
             return Caller(run_is_over=True)
-        named = cores.thread_core() or self.strategy_core
+        named = cores.thread_core() or self.strategy_core or cores.xla_process_core()
         is_unnamed_original = named is None and self.construction is not None
         if is_unnamed_original and is_connected and not self.joined:
             return _ALONE_WITH_ITS_RUN
@@ -50,7 +50,7 @@ class Callers:
         )
 
     def join(self, caller: Caller) -> bool:
-        """Whether the caller is a core that was not here before. If its process dies from now on, the run has failed."""
+        """Whether the caller is a core that is new here. If its process dies from now on, the run has failed."""
         is_core = caller.ordinal is not None and not caller.is_helper and not caller.is_importing_main
         if not is_core or caller.ordinal is None or caller.ordinal in self.joined or self._is_closed:
             return False

@@ -17,6 +17,7 @@ from lightning_wandb_xla.upstream import patches, python
 
 _PJRT = "torch_xla._internal.pjrt"
 _GOOGLE_PCI_VENDOR = "0x1ae0"
+_SLICES = "MEGASCALE_NUM_SLICES"
 _core_hooks: list[Callable[[], None]] = []
 
 
@@ -69,8 +70,19 @@ def has_tpu_chips() -> bool:
 
 
 def count_hosts() -> int:
-    """May ask the cloud's metadata server, with no timeout."""
-    return _tpu().num_tpu_workers()
+    """Of all slices. May ask the cloud's metadata server, with no timeout."""
+    hosts = _tpu().num_tpu_workers()
+    return hosts * int(os.environ.get(_SLICES) or _tpu().get_tpu_env().get(_SLICES) or 1)
+
+
+def host_index() -> int:
+    """In a worker, counted over all slices.
+
+    torch-xla's own asks the metadata server, or with ``TPU_SKIP_MDS_QUERY`` gives the number of the worker's process.
+    """
+    hosts = runtime().global_device_count() // runtime().local_device_count()
+    in_slice = int(os.environ.get("CLOUD_TPU_TASK_ID", runtime().process_index())) // runtime().local_process_count()
+    return in_slice + int(os.environ.get("MEGASCALE_SLICE_ID", 0)) * hosts // int(os.environ.get(_SLICES, 1))
 
 
 def _tpu() -> Any:
