@@ -37,9 +37,9 @@ def leaves(value: Any) -> list[Any]:
 
 def resolved(value: Any) -> Any:
     """An OmegaConf container as plain data, with its interpolations filled in. Anything else is left alone."""
-    omegaconf = sys.modules.get("omegaconf")
-    if omegaconf is None or not omegaconf.OmegaConf.is_config(value):
+    if type(value).__name__ not in ("DictConfig", "ListConfig") or not type(value).__module__.startswith("omegaconf."):
         return value
+    omegaconf = sys.modules["omegaconf"]
     try:
         return omegaconf.OmegaConf.to_container(value, resolve=True)
     except omegaconf.errors.OmegaConfBaseException:  # the script may never read the one value that is wrong

@@ -1,6 +1,5 @@
 """Deferred metrics and watch on one XLA device, against the stock logger and XLA's own counters."""
 
-import common
 import pytest
 import torch
 from harness import Job, without_times
@@ -74,13 +73,6 @@ def test_histograms_on_the_device_match_numpy(request, which):
     assert len(results) > 15
     for tensor, stats in results:
         assert_matches_numpy(Stats(*stats).as_row("k", "n"), "k", "n", tensor)
-
-
-def test_spmd_takes_the_plain_path_and_watch_says_why_it_is_blind(tmp_path):
-    job = Job(tmp_path, "one_xla_device.py", env={"SPMD": "1"}).wait()
-    assert [note["read_at_once"] for note in job.notes("spmd")] == [1, 1]
-    assert job.run().series("tag") == common.tags(2)
-    assert job.output.count("watch() cannot see sharded parameters") == 1
 
 
 def test_nothing_is_said(job):

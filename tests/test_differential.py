@@ -82,7 +82,7 @@ SAME = {
     "the environment": Script(
         """
         os.mkdir("ambient")
-        os.environ.update(WANDB_DIR="ambient", WANDB_PROJECT="p", WANDB_NAME="n", WANDB_TAGS="a,b", WANDB_RUN_ID="given")
+        os.environ.update(WANDB_DIR="ambient", WANDB_PROJECT="p", WANDB_NAME="n", WANDB_TAGS="a,b", WANDB_RUN_ID="own")
         logger = Logger(save_dir=None)
         fit(logger, default_root_dir="root", **saving()).log_dir
         wandb.finish()
@@ -137,7 +137,7 @@ SAME = {
         raised(logger.log_table, "a", ["one"], [[1, 2]]), raised(logger.experiment.log, [1])
         raised(logger.experiment.config.update, {"lr": 5}), raised(lambda: logger.experiment.summary["none"])
         logger.log_hyperparams(None)
-        logger.log_hyperparams({"set": {1}, "array": np.arange(2), "module": torch.nn.ReLU(), "class": Model, "f": list})
+        logger.log_hyperparams({"set": {1}, "array": np.arange(2), "module": torch.nn.ReLU(), "type": Model, "f": list})
         """,
     ),
     "online, and resumed": Script(
@@ -428,7 +428,7 @@ def test_the_harness_sees_a_fault_of_each_kind(tmp_path):
     source = """
         is_ours = Logger is not WandbLogger
         logger = Logger(id="a", tags=["t"] * is_ours)
-        logger.log_metrics({"number": 1.0 if is_ours else 1})
+        logger.log_metrics({"number": 1.5 if is_ours else 1})
         logger.log_hyperparams({"flag": is_ours})
         logger._prefix = "p" * is_ours
         if is_ours:
@@ -446,8 +446,8 @@ def test_the_harness_sees_a_fault_of_each_kind(tmp_path):
         "exit code": (0, 1),
         "runs/0/exit_code": (0, 1),
         "runs/0/tags/length": (0, 1),
-        "runs/0/history/0/number": (1, 1.0),
-        "runs/0/summary/number": (1, 1.0),
+        "runs/0/history/0/number": (1, 1.5),
+        "runs/0/summary/number": (1, 1.5),
         "runs/0/config/flag": (False, True),
         "runs/0/files/extra": (ABSENT, True),
         "runs/0/artifacts/length": (0, 1),

@@ -96,7 +96,7 @@ def test_the_hugging_face_trainer(tmp_path):
 
 @pytest.mark.slow
 def test_ray_tune(tmp_path):
-    # Even with its usage statistics off, Ray asks three clouds' metadata servers where it is, unless it finds this file.
+    # Even with usage statistics off, Ray asks three clouds' metadata servers where it is, unless it finds this file.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
     with tempfile.TemporaryDirectory() as short:  # Ray's sockets go there, and their paths have a limit.
         job = cook(tmp_path, "with_ray_tune.py", env={**NO_WEB, "HOME": str(tmp_path), "RAY_TMPDIR": short})

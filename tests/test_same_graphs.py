@@ -1,4 +1,4 @@
-"""The emulator cannot show the hang that unequal graphs cause on a TPU, so compare the graphs themselves."""
+"""Unequal graphs can hang a TPU even where their collectives agree, so compare the graphs themselves."""
 
 import pytest
 import torch

@@ -22,10 +22,11 @@ from wandb.sdk.lib.service.service_connection import ServiceConnection
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.notices import LoggingWarning
-from lightning_wandb_xla.upstream import lightning, lightning_loaders, patching
+from lightning_wandb_xla.upstream import lightning_loaders, lightning_metrics, patching
 
 TRAINERS, FABRICS = ("lightning.pytorch", "pytorch_lightning"), ("lightning.fabric", "lightning_fabric")
 LOGGING = "trainer.connectors.logger_connector"
+CONNECTOR = f"{LOGGING}.logger_connector"
 PATCHED = [  # packages, module, name, its first parameters, and what its source must still hold
     (TRAINERS, "trainer.call", "_call_and_handle_interrupt", "trainer trainer_fn", "launcher.launch(trainer_fn"),
     (TRAINERS, "trainer.connectors.data_connector", "_DataConnector.prepare_data", "self", "self.trainer"),
@@ -38,7 +39,7 @@ PATCHED = [  # packages, module, name, its first parameters, and what its source
     ),
     (
         TRAINERS,
-        f"{LOGGING}.logger_connector",
+        CONNECTOR,
         "_LoggerConnector.log_metrics",
         "self metrics step",
         "convert_tensors_to_scalars",
@@ -59,6 +60,13 @@ PATCHED = [  # packages, module, name, its first parameters, and what its source
         "self._strategy.local_rank == 0",
     ),
     (FABRICS, "fabric", "Fabric._wrap_and_launch", "self to_run", "launcher.launch(to_run"),
+    (FABRICS, "fabric", "Fabric.log_dict", "self metrics step", "convert_tensors_to_scalars(metrics)"),
+    (TRAINERS, f"{LOGGING}.result", "_ResultCollection.metrics", "self on_step", "convert_tensors_to_scalars(value)"),
+    (TRAINERS, CONNECTOR, "_LoggerConnector.metrics.fget", "self", "self._first_loop_iter is not None"),
+    (TRAINERS, CONNECTOR, "_LoggerConnector.progress_bar_metrics.fget", "self", "return self._progress_bar_metrics"),
+    (TRAINERS, CONNECTOR, "_LoggerConnector.on_batch_end", "self", 'update(metrics["pbar"])'),
+    (TRAINERS, CONNECTOR, "_LoggerConnector.epoch_end_reached", "self", "self._first_loop_iter = None"),
+    (TRAINERS, "callbacks", "ProgressBar.get_metrics", "self", "trainer.progress_bar_metrics"),
 ]
 
 
@@ -84,13 +92,12 @@ def test_the_xla_strategies_use_rank_zero_only_for_one_write(module):
     ("metrics", "step"), [({"a": 1}, None), ({"a": 1, "step": 5}, None), ({"step": 5}, 2), ({"epoch": 9}, None)]
 )
 def test_our_copy_of_log_metrics_does_what_lightnings_does(metrics, step):
-    calls = []
-    for log in (lambda connector, *args: connector.log_metrics(*args), lightning.log_tensors):
-        trainer = common.trainer(False)
-        trainer.loggers = [logger := mock.Mock()]
-        log(trainer._logger_connector, metrics, step)
-        calls.append((logger.mock_calls, trainer.logged_metrics))
-    assert calls[0] == calls[1] and len(calls[0][0]) == 2
+    theirs, ours = common.trainer(False), common.trainer(False)
+    theirs.loggers = [logger := mock.Mock()]
+    theirs._logger_connector.log_metrics(metrics, step)
+    row, row_step = lightning_metrics.take_row(ours._logger_connector, metrics, step)
+    assert logger.mock_calls == [mock.call.log_metrics(metrics=row, step=row_step), mock.call.save()]
+    assert ours.logged_metrics == theirs.logged_metrics
 
 
 @pytest.mark.parametrize("shared", [False, True])

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from lightning_wandb_xla.adapter import hooks
+from lightning_wandb_xla.adapter import holder, hooks
 from lightning_wandb_xla.notices import say
 from lightning_wandb_xla.ranks import binding, cores, ownership
 from lightning_wandb_xla.run import resume
@@ -37,16 +37,16 @@ class RankMixin:
             xla.before_core_starts(binding.bind)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if hooks.ours(trainer.loggers) or not self._is_automatic:
+        if holder.ours(trainer.loggers) or not self._is_automatic:
             ownership.claim(pl_module)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        for logger in hooks.ours(trainer.loggers):
+        for logger in holder.ours(trainer.loggers):
             logger._follow_trainer(trainer)  # for a model that a `setup` hook has begun to watch
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         theirs = resume.run_in(checkpoint)
-        for session in hooks.sessions(trainer.loggers):
+        for session in holder.sessions(trainer.loggers):
             connection = session.writer()
             if theirs and connection and connection.is_live and theirs["id"] != connection.handle.id:
                 origin = {name: theirs.get(name) for name in ("id", "project", "entity")}
@@ -60,7 +60,7 @@ class RankMixin:
 
     def on_after_setup(self, fabric: Any, module: Any) -> None:
         """Fabric's one early hook. With one device, ``launch`` may never have been called."""
-        sessions = hooks.sessions(fabric.loggers)
+        sessions = holder.sessions(fabric.loggers)
         if sessions or not self._is_automatic:
             ownership.claim(lightning.unwrapped(module))
         for session in sessions:

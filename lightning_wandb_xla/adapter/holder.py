@@ -1,5 +1,7 @@
 """What the logger and the Accelerate tracker share: holding a session, and taking it along in a pickle."""
 
+import abc
+from collections.abc import Iterable
 from typing import Any
 
 from lightning_wandb_xla.session import format1
@@ -29,3 +31,27 @@ class Holder:
             setattr(self, name, value)
         self._hold(session)
         self._copy = session and session.watches.restore(watches)
+
+
+class Logger(Holder, abc.ABC):
+    """What our hooks need of our logger."""
+
+    @abc.abstractmethod
+    def _has_session(self, creates: bool = False) -> bool: ...
+
+    @abc.abstractmethod
+    def _follow_arguments(self) -> None: ...
+
+    @abc.abstractmethod
+    def _follow_trainer(self, trainer: Any) -> None: ...
+
+    @abc.abstractmethod
+    def _takes_tensors(self) -> bool: ...
+
+
+def ours(candidates: Iterable[Any]) -> list[Logger]:
+    return [one for one in candidates if issubclass(type(one), Logger) and one._has_session()]
+
+
+def sessions(candidates: Iterable[Any]) -> list[Session]:
+    return list(dict.fromkeys(logger._session for logger in ours(candidates)))

@@ -2,45 +2,16 @@
 straight through every function here.
 """
 
-import abc
 import functools
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from lightning_wandb_xla.adapter.holder import Holder
+from lightning_wandb_xla.adapter import reads
+from lightning_wandb_xla.adapter.holder import ours, sessions
 from lightning_wandb_xla.ranks import binding, cores
 from lightning_wandb_xla.run import resume
 from lightning_wandb_xla.session import process, stages
-from lightning_wandb_xla.session.session import Session
-from lightning_wandb_xla.upstream import lightning, patches
-
-
-class Logger(Holder, abc.ABC):
-    """What we need of our logger."""
-
-    @abc.abstractmethod
-    def _has_session(self, creates: bool = False) -> bool: ...
-
-    @abc.abstractmethod
-    def _follow_arguments(self) -> None: ...
-
-    @abc.abstractmethod
-    def _follow_trainer(self, trainer: Any) -> None: ...
-
-    @abc.abstractmethod
-    def _takes_tensors(self) -> bool: ...
-
-
-class _Unsynced(threading.local):
-    #: While the Trainer logs a row: the calling core's own part in each synced metric.
-    values: dict[str, Any] = {}
-
-    def set(self, values: dict[str, Any]) -> None:
-        self.values = values
-
-
-unsynced = _Unsynced()
+from lightning_wandb_xla.upstream import lightning, lightning_metrics, patches
 
 
 def install() -> None:
@@ -49,16 +20,8 @@ def install() -> None:
         patches.TRAINER_STAGE.wrap(_trainer_stage)
         patches.FABRIC_LAUNCH.wrap(_fabric_launch)
         patches.RANKS_KNOWN.wrap(_prepare_data)
-        patches.LOG_METRICS.wrap(_log_metrics)
+        reads.install()
         patches.CHECKPOINT.wrap(_dump_checkpoint)
-
-
-def ours(candidates: Iterable[Any]) -> list[Logger]:
-    return [one for one in candidates if issubclass(type(one), Logger) and one._has_session()]
-
-
-def sessions(candidates: Iterable[Any]) -> list[Session]:
-    return list(dict.fromkeys(logger._session for logger in ours(candidates)))
 
 
 def _launching(candidates: list[Any], strategy: Any, trains: bool) -> Any:
@@ -75,7 +38,7 @@ def _trainer_stage(original: Any, trainer: Any, function: Callable[..., Any], *a
 
 
 def _trainer_core(trainer: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with stages.in_core(sessions(trainer.loggers)):
+    with stages.in_core(sessions(trainer.loggers)), reads.settled(trainer):
         return function(*args, **kwargs)
 
 
@@ -83,6 +46,7 @@ def _prepare_data(original: Any, connector: Any) -> None:
     """It runs on each core, once its rank is known and before every ``setup``."""
     trainer = connector.trainer
     _join(trainer.loggers, trainer.strategy, tell_all_hosts=True)
+    reads.install_for_bar(trainer)
     for logger in ours(trainer.loggers) if trainer.state.fn == "fit" else ():
         logger._follow_trainer(trainer)
     original(connector)
@@ -97,7 +61,7 @@ def _fabric_launch(original: Any, fabric: Any, function: Callable[..., Any], *ar
 
 def _fabric_core(fabric: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     candidates = [*fabric.loggers, *args, *kwargs.values()]
-    with stages.in_core(sessions(candidates)):
+    with stages.in_core(sessions(candidates)), reads.settled():
         _join(candidates, fabric.strategy, tell_all_hosts=False)
         return function(*args, **kwargs)
 
@@ -106,24 +70,8 @@ def _join(candidates: Iterable[Any], strategy: Any, tell_all_hosts: bool) -> Non
     for session in sessions(candidates):
         binding.bind()
         if session.plan.features.per_core:
-            lightning.keep_unsynced_values()
+            lightning_metrics.keep_unsynced_values()
         stages.join(session, cores.strategy_core(strategy), tell_all_hosts)
-
-
-def _log_metrics(original: Any, connector: Any, metrics: dict[str, Any], step: int | None = None) -> None:
-    loggers = connector.trainer.loggers
-    if not metrics or not (mine := ours(loggers)):
-        return original(connector, metrics, step)
-    if any(logger._session.plan.features.per_core for logger in mine):
-        own = lightning.unsynced_values(connector)
-        unsynced.set({name: value for name, value in own if name in metrics and name != "step"})
-    try:
-        # Any other logger, and a subclass with a `log_metrics` of its own, expects numbers, and expects them now.
-        if len(mine) == len(loggers) and all(logger._takes_tensors() for logger in mine):
-            return lightning.log_tensors(connector, metrics, step)
-        return original(connector, metrics, step)
-    finally:
-        unsynced.set({})
 
 
 def _dump_checkpoint(original: Any, connector: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:

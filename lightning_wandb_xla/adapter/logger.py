@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 from torch import nn
 
 from lightning_wandb_xla import _factories, nested
-from lightning_wandb_xla.adapter import checkpoints, hooks, mocks
-from lightning_wandb_xla.adapter.holder import Holder
+from lightning_wandb_xla.adapter import checkpoints, hooks, mocks, reads
+from lightning_wandb_xla.adapter.holder import Holder, Logger
 from lightning_wandb_xla.job import credentials
 from lightning_wandb_xla.metrics import watch_list
 from lightning_wandb_xla.notices import warn
@@ -30,7 +30,7 @@ else:
 L = TypeVar("L", bound="LoggerMixin")
 F = TypeVar("F", bound=Callable[..., None])
 
-#: Arguments of ``wandb.init`` that our signature names, for LightningCLI, and that the stock logger takes as ``kwargs``.
+#: Arguments of ``wandb.init`` that our signature names, for LightningCLI. The stock logger takes them as ``kwargs``.
 _NAMED = ("entity", "group", "job_type", "tags", "notes", "mode")
 
 
@@ -46,7 +46,7 @@ def _keeping_none(init: F) -> F:
     return cast(F, call)
 
 
-class LoggerMixin(hooks.Logger, _Stock):
+class LoggerMixin(Logger, _Stock):
     @_keeping_none
     def __init__(
         self,
@@ -188,9 +188,7 @@ class LoggerMixin(hooks.Logger, _Stock):
         return name in vars(self) or getattr(type(self), name) is not getattr(LoggerMixin, name)
 
     def _takes_tensors(self) -> bool:
-        return (
-            not self._overrides("log_metrics") and not self._overrides("experiment") and self._session.recorder.defers()
-        )
+        return not self._overrides("log_metrics") and not self._overrides("experiment")
 
     @mocks.or_stock(creates=False)
     def __getstate__(self) -> dict[str, Any]:
@@ -286,7 +284,7 @@ class LoggerMixin(hooks.Logger, _Stock):
         # A subclass may hand out a run of its own, or wrap ours.
         if self._overrides("experiment") and (run := self.experiment) is not session.experiment() and session.run():
             return run.log(data)
-        own = {**data, **self._row(hooks.unsynced.values, None)} if session.plan.features.per_core else None
+        own = {**data, **self._row(reads.thread.unsynced, None)} if session.plan.features.per_core else None
         self._session.record(Row(data), own)
 
     def _row(self, metrics: Mapping[str, Any], step: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from lightning_wandb_xla.adapter import hooks
+from lightning_wandb_xla.adapter import holder
 from lightning_wandb_xla.job import credentials
 
 
@@ -18,7 +18,7 @@ class SaveConfigMixin:
     already_saved: bool
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        sessions = hooks.sessions(trainer.loggers)
+        sessions = holder.sessions(trainer.loggers)
         if not sessions:  # there is no run to put it in, so keep it as Lightning would
             return super().setup(trainer, pl_module, stage)  # type: ignore[misc]
         if self.already_saved:

@@ -6,6 +6,7 @@ core's own thread. Not guaranteed: the same graph if only some cores log a pendi
 """
 
 import collections
+import contextlib
 import os
 import threading
 import weakref
@@ -40,7 +41,8 @@ class Reading:
         self._pending = list(range(len(aliases)))
         self._will_read, self._is_handed_over = will_read, False
         self._lock = threading.RLock()
-        _readings[this_core()].append(weakref.ref(self))
+        self._of_its_core = _readings[this_core()]
+        self._of_its_core.append(weakref.ref(self))
         xla.around_sync(_before_sync)
 
     def pending(self) -> list[int]:
@@ -53,6 +55,9 @@ class Reading:
     def is_ready(self) -> bool:
         return not self.pending()
 
+    def is_read(self) -> bool:
+        return not any(map(xla.holds, self._values))
+
     def hand_over(self) -> None:
         """In the core's thread, before another may read. That one would otherwise get this thread's device error."""
         self._is_handed_over = True
@@ -63,12 +68,22 @@ class Reading:
         return next(filter(xla.holds, self._values), None) if self._is_handed_over else None
 
     def read(self) -> list[Tensor]:
-        with self._lock:
-            on_device = [i for i, value in enumerate(self._values) if xla.holds(value)]
-            if not all(xla.is_filled(self._values[i]) for i in on_device):
-                raise RuntimeError("their step failed on the device")
-            _fetch([(self, on_device)])
+        """The same transfer brings along the core's earlier readings, which are done on the device no later."""
+        if self.is_read():
             return self._values
+        readings = [reference() for reference in list(self._of_its_core)]
+        earlier = [one for one in readings[: readings.index(self)] if one is not None and one.unread() is not None]
+        with contextlib.ExitStack() as locks:
+            parts = []
+            for reading in (*earlier, self):
+                locks.enter_context(reading._lock)
+                on_device = [i for i, value in enumerate(reading._values) if xla.holds(value)]
+                if all(map(xla.is_filled, reading.on_device(on_device))):
+                    parts.append((reading, on_device))
+                elif reading is self:
+                    raise RuntimeError("their step failed on the device")
+            _fetch(parts)
+        return self._values
 
     def rescue(self) -> None:
         """Before a sync, which reuses the old buffer of a tensor that was changed in place: read those now.
@@ -133,7 +148,7 @@ class Entry(NamedTuple):
     send: Callable[[], None] | None  # None on a core that only holds it
     reading: Reading | None = None
     #: The keys of its pending values.
-    keys: frozenset[str] = frozenset()
+    keys: frozenset[object] = frozenset()
     #: For work that is done after the next sync: whether it has been.
     is_done: Callable[[], bool] | None = None
     #: Whether every core has such an entry, so that all of them may sync for it.

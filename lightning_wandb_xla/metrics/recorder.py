@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from lightning_wandb_xla import nested
-from lightning_wandb_xla.metrics import deferred, per_core, values
+from lightning_wandb_xla.metrics import deferred, per_core, relay, values
 from lightning_wandb_xla.metrics.alone import PendingKeys
 from lightning_wandb_xla.metrics.deferred import Backlog, Entry, Peek, Reading
+from lightning_wandb_xla.metrics.numbers import Numbers
 from lightning_wandb_xla.metrics.values import Sink
 from lightning_wandb_xla.notices import Once
 from lightning_wandb_xla.ranks.cores import Core
@@ -39,7 +40,7 @@ class Recorder:
     @property
     def held_rows(self) -> int:
         """Of all the cores."""
-        return sum(backlog.rows for backlog in list(self._backlogs.values()))
+        return sum(backlog.rows for backlog in list(self._backlogs.values())) + relay.owed_to(self)
 
     def is_waiting_for_a_sync(self) -> bool:
         return bool(self._backlogs.get(deferred.this_core()))
@@ -48,6 +49,8 @@ class Recorder:
         self, row: Row, core: Core, sink: Sink | None, own: tuple[per_core.Source, dict[str, Any]] | None = None
     ) -> None:
         """We may change the row's ``data``. ``own`` holds the calling core's values, for ``per_core``."""
+        if relay.owed_to(self):  # a subclass has not had its earlier rows yet
+            relay.of_this_core().deliver(wait=True)
         row.data.setdefault("_timestamp", time.time())
         if sink is not None:
             self._keep_pace(row.data.get(STEP, row.step))
@@ -87,6 +90,25 @@ class Recorder:
         if isinstance(step, Tensor) or step != self._last_step:
             self._last_step = None if isinstance(step, Tensor) else step
             self._sender.keep_pace()
+
+    def read_soon(self, numbers: Numbers) -> None:
+        """Their tensors are computed. Not until the next sync, since by then a row may have brought them along."""
+
+        def read() -> None:
+            numbers.reading.read()
+
+        def start() -> None:
+            if not numbers.reading.is_read():
+                self._sender.put(read, rows=0)
+
+        numbers.reading.hand_over()
+        xla.after_next_sync(start)
+
+    def read_when_computed(self, numbers: Numbers, core: Core, is_wanted: bool) -> None:
+        """Every core calls it, so that all hold the same pending tensors."""
+        send = functools.partial(self.read_soon, numbers) if is_wanted else None
+        keys = frozenset((Numbers, key) for key in numbers.keys)  # a row has the same keys in the same step
+        self._backlogs[deferred.this_core()].add(Entry(send, numbers.reading, keys, rows=0), core.world == 1)
 
     def read_now(self, key: str, value: Any, core: Core, is_writer: bool) -> Any:
         """For media, which wandb builds at once and with tensor operations. A pending tensor is read on every core."""

@@ -25,7 +25,7 @@ from lightning_wandb_xla.notices import Once
 from lightning_wandb_xla.ranks import cores, ownership
 from lightning_wandb_xla.run.connection import Connection
 from lightning_wandb_xla.run.rows import STEP, Row
-from lightning_wandb_xla.upstream import lightning, torch, xla
+from lightning_wandb_xla.upstream import lightning, lightning_metrics, torch, xla
 
 KINDS = {"gradients": ("gradients",), "parameters": ("parameters",), "all": ("gradients", "parameters"), None: ()}
 
@@ -198,7 +198,7 @@ class Watcher:
         sink, recorder, trainer = self._context.writer(), self._context.recorder, self._trainer()
         data["_timestamp"] = time.time()
         if trainer is not None:
-            data[STEP] = lightning.logging_step(trainer)
+            data[STEP] = lightning_metrics.logging_step(trainer)
         row = Row(data, kind="rider" if trainer is None else "aside")
         parameters = self._parameters() if "parameters" in self._kinds else []
         if self._on_xla():

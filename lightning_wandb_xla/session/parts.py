@@ -8,7 +8,7 @@ from typing import Any
 from lightning_wandb_xla import deadline
 from lightning_wandb_xla.job import failures
 from lightning_wandb_xla.job.folder import SharedFolder
-from lightning_wandb_xla.metrics import per_core, steps
+from lightning_wandb_xla.metrics import per_core, relay, steps
 from lightning_wandb_xla.metrics.alone import PendingKeys
 from lightning_wandb_xla.metrics.recorder import Recorder
 from lightning_wandb_xla.notices import Once
@@ -107,6 +107,8 @@ class Parts:
 
     def release(self, core: Core, has_failed: bool) -> None:
         """The calling core is done: give up whatever it still holds. Raises if its last graph fails on the device."""
+        with self._once.trying("give the other loggers their last rows"):
+            relay.of_this_core().deliver(wait=True)
         try:
             # After an exception the other cores would not join a sync. Otherwise they hold the same, and will.
             if not has_failed or core.world == 1:

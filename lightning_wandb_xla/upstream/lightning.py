@@ -1,10 +1,9 @@
 """Private names of Lightning. Each is the same in both of its packagings."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from lightning_utilities.core.rank_zero import rank_zero_only
 
 from lightning_wandb_xla.upstream import patches
@@ -77,51 +76,7 @@ def checkpoint_settings(callback: Any) -> dict[str, Any]:
     return {name: getattr(callback, name) for name in names if hasattr(callback, name)}
 
 
-# Metrics
-
-
-def logging_step(trainer: Any) -> int:
-    return trainer.fit_loop.epoch_loop._batches_that_stepped
-
-
-def log_tensors(connector: Any, metrics: dict[str, Any], step: Any) -> None:
-    """What ``_LoggerConnector.log_metrics`` does, less the reads."""
-    trainer = connector.trainer
-    connector._logged_metrics.update(metrics)
-    metrics = dict(metrics)
-    if step is None:
-        step = metrics.pop("step", None)
-    if step is None:
-        metrics.setdefault("epoch", trainer.current_epoch)
-        step = logging_step(trainer)
-    for logger in trainer.loggers:
-        logger.log_metrics(metrics=metrics, step=step)
-        logger.save()
-
-
-def keep_unsynced_values() -> None:
-    """Keep what ``self.log(sync_dist=True)`` was given. Lightning stores only the result of the reduction."""
-
-    def update(original: Any, results: Any, key: str, value: Any, *args: Any) -> None:
-        original(results, key, value, *args)
-        metric = results[key]
-        if metric.is_tensor and metric.meta.on_step and metric.meta.sync.should:
-            metric._unsynced = value
-
-    patches.UNSYNCED.wrap(update)
-
-
-def unsynced_values(connector: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """This core's own part in each metric that is being logged with ``sync_dist=True``."""
-    results, on_step = connector.trainer._results, connector._first_loop_iter is not None
-    for _, metric in results.valid_items() if results else ():
-        meta = metric.meta
-        if metric.is_tensor and meta.sync.should and meta.logger and (meta.on_step if on_step else meta.on_epoch):
-            name = results._forked_name(metric, on_step)[1]
-            if on_step and hasattr(metric, "_unsynced"):
-                yield name, metric._unsynced
-            elif not on_step:
-                yield name, metric.value / metric.cumulated_batch_size if meta.is_mean_reduction else metric.value
+# Others
 
 
 def undecorated(method: Any) -> Callable[..., Any]:

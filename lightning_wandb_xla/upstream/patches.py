@@ -13,6 +13,8 @@ def _in(packages: tuple[str, ...], *modules: str) -> tuple[str, ...]:
 TRAINERS = ("lightning.pytorch", "pytorch_lightning")
 FABRICS = ("lightning.fabric", "lightning_fabric")
 _LOGGING = "trainer.connectors.logger_connector"
+_CONNECTOR = _in(TRAINERS, f"{_LOGGING}.logger_connector")
+_LOGGER = _in(FABRICS, "loggers.logger")
 _RUN, _SOCKET = ("wandb.sdk.wandb_run",), ("wandb.sdk.interface.interface_sock",)
 
 # Lightning. These outlast the run, since a later stage with a finished logger must still agree with the other ranks.
@@ -38,10 +40,38 @@ CHECKPOINT = Patch(
     "on_save_checkpoint is skipped for weights-only checkpoints, which would not name their run.",
 )
 LOG_METRICS = Patch(
-    _in(TRAINERS, f"{_LOGGING}.logger_connector"),
+    _CONNECTOR,
     "_LoggerConnector.log_metrics",
     Scope.LOGGER,
     "The Trainer reads each metric from the device before a logger sees it.",
+)
+FABRIC_LOG = Patch(
+    _in(FABRICS, "fabric"),
+    "Fabric.log_dict",
+    Scope.LOGGER,
+    "Fabric reads each metric from the device before a logger sees it.",
+)
+BAR_READ = Patch(
+    _in(TRAINERS, f"{_LOGGING}.result"),
+    "convert_tensors_to_scalars",
+    Scope.LOGGER,
+    "A progress bar's metric is read from the device several times a step.",
+)
+STEP_METRICS = Patch(_CONNECTOR, "_LoggerConnector.metrics", Scope.LOGGER, BAR_READ.reason)
+BAR_METRICS = Patch(
+    _CONNECTOR,
+    "_LoggerConnector.progress_bar_metrics",
+    Scope.LOGGER,
+    "The bar can do with a value that is a step old, and other callers cannot.",
+)
+BATCH_END = Patch(
+    _CONNECTOR, "_LoggerConnector.on_batch_end", Scope.LOGGER, "No hook runs after a step's last call of self.log."
+)
+EPOCH_END = Patch(
+    _CONNECTOR,
+    "_LoggerConnector.epoch_end_reached",
+    Scope.LOGGER,
+    "No hook runs before the bar shows an epoch's last values.",
 )
 UNSYNCED = Patch(
     _in(TRAINERS, f"{_LOGGING}.result"),
@@ -49,6 +79,13 @@ UNSYNCED = Patch(
     Scope.LOGGER,
     "Lightning keeps only a metric's synced value, and per_core needs each core's own.",
 )
+
+# On the class of another logger that is used beside ours on XLA, or on a subclass of ours.
+OTHER_LOG = Patch(
+    _LOGGER, "Logger.log_metrics", Scope.RUN, "A direct call would overtake the rows that are still being read."
+)
+OTHER_SAVE = Patch(_LOGGER, "Logger.save", Scope.RUN, "It would miss the rows that are still being read.")
+OTHER_FINALIZE = Patch(_LOGGER, "Logger.finalize", Scope.RUN, OTHER_SAVE.reason)
 
 # Lightning and Python, in an XLA worker.
 RANK_WRITE = Patch(

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import inspect
 import os
 import sys
 import threading
@@ -62,6 +63,16 @@ class Patch:
 
         self._apply(make, must_exist=True)
 
+    def wrap_in_class(self, instance: object, replacement: Replacement) -> bool:
+        """``wrap`` the method of this name in the object's own class. False if a call would not go through that."""
+        cls, name = type(instance), self.path.rpartition(".")[2]
+        if name in getattr(instance, "__dict__", ()) or not inspect.isfunction(inspect.getattr_static(cls, name, None)):
+            return False
+        with _lock:
+            if (self, cls) not in _applied:
+                _applied[self, cls] = None, Override(cls, name, wrapped(getattr(cls, name), replacement))
+        return True
+
     def replace(self, make: Callable[[Any], Any]) -> None:
         """Set the target to ``make(what it was, or None)``."""
         self._apply(lambda module, original: make(original), must_exist=False)
@@ -90,7 +101,7 @@ class Patch:
                     _applied[self, module] = make, Override(owner, name, make(module, original))
 
 
-_applied: dict[tuple[Patch, str], tuple[object, Override]] = {}
+_applied: dict[tuple[Patch, str | type], tuple[object, Override]] = {}
 _lock = threading.RLock()
 _once = Once()
 

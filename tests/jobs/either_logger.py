@@ -1,4 +1,4 @@
-"""stock|ours|lazy FILE: runs the file with that class as ``Logger``, and notes the value of each top-level expression."""
+"""stock|ours|lazy FILE: runs the file with that class as ``Logger``, and notes each top-level expression's value."""
 
 import ast
 import copy

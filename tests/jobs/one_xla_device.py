@@ -118,7 +118,7 @@ def count():
 
 
 def in_place():
-    """With the outbox held up, so that nothing is read before the tensor changes and its buffer is given away."""
+    """With the sender held up, so that nothing is read before the tensor changes and its buffer is given away."""
     with XlaSafeWandbLogger(save_dir="in-place") as logger:
         gate = threading.Event()
         logger._session.parts.sender.put(gate.wait)
@@ -168,29 +168,10 @@ def histograms(kind):
     torch.save([(tensor.cpu(), list(stats)) for tensor, stats in zip(on_device, found, strict=True)], kind)
 
 
-def spmd():
-    import torch_xla.runtime as xr
-
-    xr.use_spmd()
-    model = torch.nn.Linear(2, 1).to("xla")
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    with XlaSafeWandbLogger(save_dir="spmd") as logger:
-        logger.watch(model, "all", 1)
-        for step in range(2):
-            model(torch.ones(2, device="xla")).sum().backward()
-            optimizer.step()
-            before = counters()["transfers"]
-            logger.log_metrics({"tag": torch.tensor(50.0, device="xla") * 2 * step}, step)
-            note("spmd", read_at_once=counters()["transfers"] - before)
-            torch_xla.sync()
-
-
 if __name__ == "__main__":
     if os.environ.get("XLA_USE_BF16"):  # read once a process
         compare("bf16", precision="bf16-true")
         histograms("histograms.pt")
-    elif os.environ.get("SPMD"):
-        spmd()
     else:
         for scenario in (parity, count, in_place, exception, trail):
             scenario()

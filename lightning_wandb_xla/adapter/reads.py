@@ -1,0 +1,217 @@
+"""Takes Lightning's reads of logged tensors off the training thread, for loggers and for the progress bar.
+
+It acts only on XLA, and only where the job has our logger with ``defer_metrics``.
+"""
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from numbers import Number
+from typing import Any
+
+from torch import Tensor
+
+from lightning_wandb_xla.adapter.holder import ours
+from lightning_wandb_xla.metrics import relay
+from lightning_wandb_xla.metrics.bar import Bar
+from lightning_wandb_xla.metrics.numbers import Numbers, can_wait
+from lightning_wandb_xla.ranks.cores import ALONE
+from lightning_wandb_xla.run.rows import PLAIN
+from lightning_wandb_xla.session.session import Session
+from lightning_wandb_xla.upstream import lightning_metrics, patches, xla
+
+
+class _Thread(threading.local):
+    #: While the Trainer logs a row: the calling core's own part in each synced metric.
+    unsynced: Mapping[str, Any] = {}
+    #: Whether the bar's values are to stay tensors. None: only where they would be put off.
+    leaves_bar: bool | None = None
+
+    @contextlib.contextmanager
+    def having(self, name: str, value: object) -> Iterator[None]:
+        before = getattr(self, name)
+        setattr(self, name, value)
+        try:
+            yield
+        finally:
+            setattr(self, name, before)
+
+
+thread = _Thread()
+_bars: weakref.WeakKeyDictionary[Any, Bar] = weakref.WeakKeyDictionary()
+
+
+def install() -> None:
+    patches.LOG_METRICS.wrap(_trainer_log)
+    patches.FABRIC_LOG.wrap(_fabric_log)
+
+
+def install_for_bar(trainer: Any) -> None:
+    if _deferring(trainer.loggers):
+        patches.BAR_READ.wrap(lambda original, value: value if thread.leaves_bar else original(value))
+        patches.STEP_METRICS.wrap(_step_metrics)
+        patches.BAR_METRICS.wrap(_bar_metrics)
+        patches.BATCH_END.wrap(_batch_end)
+        patches.EPOCH_END.wrap(_epoch_end)
+
+
+@contextlib.contextmanager
+def settled(trainer: Any = None) -> Iterator[None]:
+    """Around a core's stage: no logger is left waiting after it."""
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(Exception):  # the user's own error comes first
+            relay.of_this_core().deliver(wait=True)
+        raise
+    else:
+        relay.of_this_core().deliver(wait=True)
+    finally:
+        if trainer is not None:
+            _bars.pop(lightning_metrics.connector_of(trainer), None)
+
+
+def _deferring(loggers: list[Any]) -> Session | None:
+    """The session that reads for this job, if reads are put off."""
+    sessions = [logger._session for logger in ours(loggers)]
+    return sessions[0] if sessions and all(session.recorder.defers() for session in sessions) else None
+
+
+# Loggers
+
+
+def _trainer_log(original: Any, connector: Any, metrics: dict[str, Any], step: int | None = None) -> None:
+    loggers = connector.trainer.loggers
+    if not metrics or not (mine := ours(loggers)):
+        return original(connector, metrics, step)
+
+    def log(row_step: Any, logger: Any, row: dict[str, Any]) -> None:
+        if isinstance(row_step, Tensor):  # it was logged as a metric, and has been read with the others
+            row = dict(row)
+            row_step = row.pop("step")
+        logger.log_metrics(metrics=row, step=int(row_step) if type(row_step) is float else row_step)
+        logger.save()
+
+    has_per_core = any(logger._session.plan.features.per_core for logger in mine)
+    own = lightning_metrics.unsynced_values(connector) if has_per_core else ()
+    with thread.having("unsynced", {name: value for name, value in own if name in metrics and name != "step"}):
+        if not _may_put_off(loggers, metrics):
+            return original(connector, metrics, step)
+        row, row_step = lightning_metrics.take_row(connector, metrics, step)
+        row = {**row, "step": row_step} if isinstance(row_step, Tensor) else row
+        _put_off(loggers, row, functools.partial(log, row_step))
+
+
+def _fabric_log(original: Any, fabric: Any, metrics: Mapping[str, Any], step: int | None = None) -> None:
+    is_flat = isinstance(metrics, Mapping) and all(map(_is_scalar, metrics.values()))
+    if not is_flat or not _may_put_off(fabric.loggers, metrics):
+        return original(fabric, metrics, step)
+    _put_off(fabric.loggers, dict(metrics), lambda logger, row: logger.log_metrics(metrics=row, step=step))
+
+
+def _is_scalar(value: object) -> bool:
+    return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Number | str | None)
+
+
+def _want_numbers(loggers: list[Any]) -> list[Any]:
+    return [logger for logger in loggers if not (ours([logger]) and logger._takes_tensors())]
+
+
+def _may_put_off(loggers: list[Any], metrics: Mapping[str, Any]) -> bool:
+    if _deferring(loggers) is None:
+        return False
+    if not (others := _want_numbers(loggers)):
+        return True
+    # One core alone may call their `save`, and could then not compute a pending value for them.
+    if not all(xla.is_computed(value) for value in metrics.values() if can_wait(value)):
+        return False
+    if any(logger._session.plan.features.per_core for logger in ours(others)):  # their own values would be gone by then
+        return False
+    return all(
+        patches.OTHER_LOG.wrap_in_class(logger, _other_log)
+        and patches.OTHER_SAVE.wrap_in_class(logger, _after_waiting_calls)
+        and patches.OTHER_FINALIZE.wrap_in_class(logger, _after_waiting_calls)
+        for logger in others
+    )
+
+
+def _put_off(loggers: list[Any], row: dict[str, Any], log: Callable[[Any, dict[str, Any]], None]) -> None:
+    def log_to_others(numbers: dict[str, Any]) -> None:
+        for logger in others:
+            log(logger, numbers)
+
+    if others := _want_numbers(loggers):
+        numbers = Numbers(row)  # before our own row, whose transfer then brings these along
+        ours(loggers)[0]._session.recorder.read_soon(numbers)
+    for logger in loggers:
+        if not any(logger is other for other in others):
+            log(logger, row)
+    if others:
+        relay.of_this_core().add(relay.Call(log_to_others, numbers, _recorders(others)))
+
+
+def _recorders(loggers: list[Any]) -> list[object]:
+    return [logger._session.recorder for logger in ours(loggers)]
+
+
+def _other_log(original: Any, logger: Any, *args: Any, **kwargs: Any) -> Any:
+    """A direct call, such as ``LearningRateMonitor`` makes at each step, waits its turn and reads nothing."""
+    metrics = args[0] if args else kwargs.get("metrics")
+    is_plain = isinstance(metrics, dict) and PLAIN.issuperset(map(type, metrics.values()))
+    if not is_plain or not relay.of_this_core().is_waiting():
+        return _after_waiting_calls(original, logger, *args, **kwargs)
+
+    def call(row: dict[str, Any]) -> None:
+        original(logger, row, *args[1:], **kwargs) if args else original(logger, **{**kwargs, "metrics": row})
+
+    return relay.of_this_core().add(relay.Call(call, Numbers(metrics or {}), _recorders([logger])))
+
+
+def _after_waiting_calls(original: Any, *args: Any, **kwargs: Any) -> Any:
+    relay.of_this_core().deliver(wait=True)
+    return original(*args, **kwargs)
+
+
+# The progress bar
+
+
+def _puts_off_bar(connector: Any) -> bool:
+    return lightning_metrics.is_in_epoch(connector) and _deferring(connector.trainer.loggers) is not None
+
+
+def _step_metrics(original: Any, connector: Any) -> dict[str, Any]:
+    """Lightning gathers all three kinds of metric several times a step, whichever it needs."""
+    if thread.leaves_bar is not None or not _puts_off_bar(connector):
+        return original(connector)
+    with thread.having("leaves_bar", True):
+        return {**original(connector), "pbar": {}}
+
+
+def _batch_end(original: Any, connector: Any) -> None:
+    original(connector)
+    if not _puts_off_bar(connector):
+        return
+    with thread.having("leaves_bar", True):
+        tensors = connector.metrics["pbar"]
+    if tensors:
+        session = ours(connector.trainer.loggers)[0]._session
+        is_shown = getattr(bar := connector.trainer.progress_bar_callback, "is_enabled", bar is not None)
+        numbers = Numbers(tensors)
+        _bars.setdefault(connector, Bar()).add(numbers, is_shown)
+        session.recorder.read_when_computed(numbers, session.core() or ALONE, is_wanted=is_shown)
+
+
+def _bar_metrics(original: Any, connector: Any) -> dict[str, Any]:
+    """A bar gets what has been read. Any other caller gets this step's values, as it would without us."""
+    if (bar := _bars.get(connector)) is not None:
+        lightning_metrics.show(connector, bar.arrived())
+    with thread.having("leaves_bar", None if lightning_metrics.is_called_by_a_bar() else False):
+        return original(connector)
+
+
+def _epoch_end(original: Any, connector: Any) -> None:
+    if (bar := _bars.pop(connector, None)) is not None:
+        lightning_metrics.show(connector, bar.last())
+    original(connector)
