@@ -1,72 +1,46 @@
-"""Times single calls on the CPU, and how cost grows with ten times the load. Writes ``calls.json``."""
+"""Measures what a row costs the host, and how the time to compile ``watch`` grows. Writes ``calls.jsonl``."""
 
 import json
-import statistics
 import time
 from pathlib import Path
 
-import psutil
 import torch
 import wandb
 from lightning.pytorch.loggers import WandbLogger
 
 from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.metrics import histogram_xla
+
+ROWS = 200
+SHAPES = [(64, 64), (64,), (256, 64), (64, 256), (256,)]
 
 
-def new(kind):
-    return kind(settings=wandb.Settings(silent=True))
-
-
-def metrics(count):
-    return {f"metric{i}": i + 0.5 for i in range(count)}
-
-
-def call_time(kind):
-    """Microseconds on the training thread, with a step's worth of work between calls."""
-    logger, row, work, times = new(kind), metrics(10), torch.randn(384, 384), []
-    for step in range(400):
-        torch.mm(work, work)
-        start = time.perf_counter()
-        logger.log_metrics(row, step)
-        times.append(time.perf_counter() - start)
-    wandb.finish()
-    return 1e6 * statistics.median(times)
-
-
-def total_time(steps=1000, keys=10, tensors=0):
-    """Seconds until wandb has it all."""
-    with new(XlaSafeWandbLogger) as logger:
-        row, model = metrics(keys), torch.nn.ParameterList(torch.randn(1000) for _ in range(max(tensors, 1)))
-        optimizer = torch.optim.SGD(model.parameters(), lr=0)
-        logger.watch(model, "parameters" if tensors else None, 1, log_graph=False)
-        start = time.perf_counter()
-        for step in range(steps):
-            optimizer.step()
+def row_cost(kind):
+    """Milliseconds of this process's CPU time, in all its threads, with a short step's wait after each row."""
+    logger, row = kind and kind(settings=wandb.Settings(silent=True)), {f"metric{i}": i + 0.5 for i in range(5)}
+    if logger:
+        logger.log_metrics(row, 0)
+    start = time.process_time()
+    for step in range(ROWS):
+        if logger:
             logger.log_metrics(row, step)
+        time.sleep(0.01)
+    if logger:
         logger.finalize("success")
-        return time.perf_counter() - start
+    cost = time.process_time() - start
+    wandb.finish()
+    return 1e3 * cost / ROWS
 
 
-def growth(name, small, **fixed):
-    return [total_time(**{name: 10 * small}, **fixed) / total_time(**{name: small}, **fixed) for _ in range(3)]
-
-
-def memory():
-    """Resident megabytes after each 20,000 of 100,000 rows, logged as fast as can be."""
-    with new(XlaSafeWandbLogger) as logger:
-        row, sizes = metrics(10), []
-        for step in range(1, 100_001):
-            logger.log_metrics(row, step)
-            if step % 20_000 == 0:
-                sizes.append(psutil.Process().memory_info().rss / 2**20)
-        return sizes
+def compile_time(count):
+    tensors = [torch.randn(SHAPES[i % len(SHAPES)]).to("xla") for i in range(count)]
+    start = time.perf_counter()
+    histogram_xla.compute(tensors).cpu()
+    return time.perf_counter() - start
 
 
 if __name__ == "__main__":
-    stock, ours = zip(*((call_time(WandbLogger), call_time(XlaSafeWandbLogger)) for _ in range(7)), strict=True)
-    growths = {
-        "steps": growth("steps", 1000),
-        "metrics": growth("keys", 10),
-        "tensors": growth("tensors", 24, steps=30),
-    }
-    Path("calls.json").write_text(json.dumps({"stock": stock, "ours": ours, "growth": growths, "memory": memory()}))
+    rounds = [[row_cost(kind) for kind in (None, WandbLogger, XlaSafeWandbLogger)] for _ in range(5)]
+    costs = {"stock": [stock - idle for idle, stock, _ in rounds], "ours": [ours - idle for idle, _, ours in rounds]}
+    compile_time(1)  # for the start of the compiler
+    Path("calls.jsonl").write_text(json.dumps({**costs, "compile": [compile_time(10), compile_time(100)]}))

@@ -1,13 +1,13 @@
-"""Runs every benchmark, prints the tables of docs/performance.rst and draws its chart."""
+"""Runs every benchmark, prints the figures of docs/performance.rst and draws its chart."""
 
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import median
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -16,117 +16,109 @@ HERE = Path(__file__).resolve().parent
 ENV = {
     **{"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_X_DISABLE_STATS": "true"},
     **{"TPU_SKIP_MDS_QUERY": "1", "TPU_ACCELERATOR_TYPE": "v3-8", "PJRT_DEVICE": "CPU", "OMP_NUM_THREADS": "1"},
-    **{"GLOO_SOCKET_IFNAME": "lo", "RES_OPTIONS": "attempts:0"},  # torch.distributed stays on loopback, and off DNS
+    "RES_OPTIONS": "attempts:0",
 }
-LAYOUTS = {"xla": "1x1", "4x1": "4x1", "cpu": None, "ddp": None}
-CASES = [f"{hardware}-{model}" for hardware in LAYOUTS for model in ("small", "wide")]
-MEASURES = {"Logging 10 metrics": "", "Watching 24 tensors": "+watch"}
+SCRIPTS = {
+    "plain": "Trainer, self.log",
+    "bar": "With prog_bar=True",
+    "csv": "With a CSVLogger",
+    "fabric": "Fabric, fabric.log_dict",
+    "many": "Ten times the metrics",
+    "watch": "With watch at every step",
+    "sync_dist": "With sync_dist=True",
+}
+#: For each device time in milliseconds, the rounds and the timed steps of a turn.
+PLANS = {30: (5, 40), 100: (3, 20)}
 
 
-def run(script, *args, layout=None):
+def run(script, *args, layout="1x1", ms=0):
     """What the script wrote."""
-    emulate = ["-m", "lightning_wandb_xla", "emulate", "--layout", layout] if layout else []
+    print(f"Running {script} {' '.join(map(str, args))} with a device time of {ms} ms", file=sys.stderr)
+    emulate = ["-m", "lightning_wandb_xla", "emulate", "--layout", layout, "--device-time", ms / 1000]
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
-        command = [sys.executable, *emulate, HERE / f"{script}.py", *args]
+        command = list(map(str, [sys.executable, *emulate, HERE / f"{script}.py", *args]))
         if subprocess.run(command, cwd=folder, env=os.environ | ENV, stdout=log, stderr=log).returncode:
             sys.exit(Path(log.name).read_text())
-        return [json.loads(line) for line in next(Path(folder).glob(f"{script}.json*")).read_text().splitlines()]
+        return [json.loads(line) for line in Path(folder, f"{script}.jsonl").read_text().splitlines()]
 
 
-def quartiles(values):
-    return statistics.quantiles(values, method="inclusive")
+def times(turns, script, kind):
+    """By round."""
+    return np.array([turn["ms"] for turn in turns if (turn["script"], turn["kind"]) == (script, kind)])
 
 
-def spread(values):
-    return "{1:.1f} ({0:.1f} to {2:.1f})".format(*quartiles(values))
+def ratios(turns, scripts):
+    """To the step with no logger in the same round, so that a slow minute costs both alike."""
+    found = {}
+    for script in scripts:
+        base = times(turns, script if len(times(turns, script, "none")) else "plain", "none")
+        for kind in (kind for kind in ("stock", "ours") if len(times(turns, script, kind))):
+            found[script, kind] = median(times(turns, script, kind) / base)
+    return found
 
 
-def ratio(stock, ours):
-    """A ratio to a cost that is lost in the noise would mean nothing."""
-    return f"{statistics.median(ours) / statistics.median(stock):.2f}" if quartiles(stock)[0] > 0 else "noise"
+def measure(ms):
+    alone = [script for script in SCRIPTS if script != "sync_dist"]
+    turns = run("steps", "xla", *PLANS[ms], *alone, ms=ms)
+    bases = ", ".join(f"{script} {median(times(turns, script, 'none')):.1f}" for script in ("plain", "fabric", "many"))
+    print(f"With no logger and a device time of {ms} ms, a step takes, in ms: {bases}")
+    two = run("steps", "two cores", 2, PLANS[ms][1], "sync_dist", layout="2x1", ms=ms)
+    return ratios(turns, alone) | ratios(two, ["sync_dist"])
 
 
-def print_table(title, *rows):
+def print_table(results):
+    columns = [(ms, kind) for ms in results for kind in ("stock", "ours")]
+    rows = [("Script", *(f"{kind.capitalize()}, {ms} ms" for ms, kind in columns))]
+    for script, title in SCRIPTS.items():
+        cells = (results[ms].get((script, kind)) for ms, kind in columns)
+        rows.append((title, *("n/a" if cell is None else f"{cell:.2f}" for cell in cells)))
     rule = "  ".join("=" * max(len(row[i]) for row in rows) for i in range(len(rows[0])))
     lines = ["  ".join(map(str.ljust, row, map(len, rule.split()))).rstrip() for row in rows]
-    print(f"\n{title}\n", rule, lines[0], rule, *lines[1:], rule, sep="\n")
+    print("", rule, lines[0], rule, *lines[1:], rule, "", sep="\n")
 
 
-def series(rows, variant, key="ms", core=0):
-    """By round, after the one that compiles."""
-    return {row["round"]: row[key] for row in rows if (row["variant"], row["core"]) == (variant, core) and row["round"]}
-
-
-def added(rows, variant, base, **which):
-    """Round by round, so that a slow second costs both alike."""
-    bases = series(rows, base, **which)
-    return [value - bases[round] for round, value in series(rows, variant, **which).items()]
-
-
-def report_steps(results):
-    """Returns what the two loggers add, by measure and case."""
-    costs = {}
-    for title, suffix in MEASURES.items():
-        table, costs[title] = [("Case", "Step, no logger", "Stock adds", "Ours adds", "Ratio")], {}
-        for case, rows in results.items():
-            stock, ours = (added(rows, kind + suffix, kind if suffix else "none") for kind in ("stock", "ours"))
-            table.append((case, spread(series(rows, "none").values()), spread(stock), spread(ours), ratio(stock, ours)))
-            costs[title][case] = {"stock": quartiles(stock), "ours": quartiles(ours)}
-        print_table(f"{title}: milliseconds a step, median (quartiles)", *table)
-    return costs
-
-
-def draw(costs, path):
-    figure, axes = plt.subplots(1, 2, figsize=(10, 4), sharey=True, layout="constrained")
-    for axis, (title, cases) in zip(axes, costs.items(), strict=True):
-        for kind, shift, color in (("stock", -0.2, "darkgray"), ("ours", 0.2, "tab:blue")):
-            low, middle, high = np.transpose([case[kind] for case in cases.values()])
-            whiskers = {"xerr": [middle - low, high - middle], "error_kw": {"linewidth": 0.8}}
-            axis.barh(np.arange(len(cases)) + shift, middle, 0.4, color=color, label=kind, **whiskers)
-        axis.set(title=title, xlabel="milliseconds added to a step (median, quartiles)")
-        axis.set_yticks(range(len(cases)), cases)
-    axes[0].invert_yaxis()
-    axes[1].legend(frameon=False)
+def draw(found, ms, path):
+    scripts = [script for script in SCRIPTS if (script, "stock") in found and script != "watch"]
+    figure, axis = plt.subplots(figsize=(8, 3.6), layout="constrained")
+    for kind, label, shift, color in (("stock", "WandbLogger", -0.2, "darkgray"), ("ours", "Ours", 0.2, "tab:blue")):
+        added = [100 * (found[script, kind] - 1) for script in scripts]
+        bars = axis.barh(np.arange(len(scripts)) + shift, added, 0.4, color=color, label=label)
+        axis.bar_label(bars, [f"{round(value)}%" for value in added], padding=3)
+    axis.set_yticks(range(len(scripts)), [SCRIPTS[script] for script in scripts])
+    axis.set_xlabel(f"Time that logging adds to a step, with a simulated device time of {ms} ms (%)")
+    axis.spines[["top", "right"]].set_visible(False)
+    axis.invert_yaxis()
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
     figure.savefig(path, dpi=90)
 
 
-def report_counters(rows):
-    table = [("Logger", "Transfers, core 0", "Transfers, core 1", "Executions", "Compiles")]
-    for variant in ("stock", "ours", "stock+watch", "ours+watch"):
-        columns = (("transfers", 0), ("transfers", 1), ("executions", 0))
-        counts = [statistics.median(added(rows, variant, "none", key=key, core=core)) for key, core in columns]
-        counts.append(sum(row["compiles"] for row in rows if (row["variant"], row["core"]) == (variant, 0)))
-        table.append((variant, *(f"{count:g}" for count in counts)))
-    print_table("XLA's counters on 4x1, beyond no logger: a step, but compiles in all", *table)
+def report_watch(hardware):
+    turns = run("steps", hardware, 5, 20, "plain", "watch")
+    stock, ours = (median(times(turns, "watch", kind) - times(turns, "plain", kind)) for kind in ("stock", "ours"))
+    print(f"watch adds to a step on {hardware}: stock {stock:.1f} ms, ours {ours:.1f} ms, ratio {ours / stock:.2f}")
 
 
-def report_calls(found):
-    stock, ours = found["stock"], found["ours"]
-    print(f"\nlog_metrics, microseconds: stock {spread(stock)}, ours {spread(ours)}, ratio {ratio(stock, ours)}")
-    for name, factors in found["growth"].items():
-        print(f"Ten times the {name}: {spread(factors)} times the time")
-    print("Resident MiB after each 20,000 rows:", ", ".join(f"{size:.0f}" for size in found["memory"]))
+def report_calls():
+    (found,) = run("calls")
+    (stock, ours), (few, many) = (median(found["stock"]), median(found["ours"])), found["compile"]
+    print(f"A row costs the host: stock {stock:.2f} ms, ours {ours:.2f} ms, ratio {ours / stock:.2f}")
+    print(f"watch compiles in {few:.1f} s for 10 tensors and {many:.1f} s for 100, ratio {many / few:.2f}")
 
 
 def main():
+    parts = [*map(str, PLANS), "xla", "cpu", "calls"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=100, help="at least 10")
-    parser.add_argument("--only", nargs="+", choices=[*CASES, "calls"], default=[*CASES, "calls"])
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="device times, watch's devices, calls")
     parser.add_argument("--chart", help="where to save the chart")
     options = parser.parse_args()
-    results = {}
-    for case in (case for case in CASES if case in options.only):
-        print(f"Running {case}", file=sys.stderr)
-        hardware, model = case.split("-")
-        results[case] = run("steps", hardware, model, str(options.rounds), layout=LAYOUTS[hardware])
-    if results:
-        costs = report_steps(results)
+    if results := {ms: measure(ms) for ms in PLANS if str(ms) in options.only}:
+        print_table(results)
         if options.chart:
-            draw(costs, options.chart)
-    if "4x1-small" in results:
-        report_counters(results["4x1-small"])
+            draw(results[min(results)], min(results), options.chart)
+    for hardware in (hardware for hardware in ("xla", "cpu") if hardware in options.only):
+        report_watch(hardware)
     if "calls" in options.only:
-        report_calls(*run("calls"))
+        report_calls()
 
 
 if __name__ == "__main__":

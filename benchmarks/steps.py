@@ -1,7 +1,7 @@
-"""HARDWARE MODEL ROUNDS: times a training step with no logger, the stock logger and ours.
+"""HARDWARE ROUNDS STEPS SCRIPT...: times a training step with no logger, the stock logger and ours.
 
-A machine's pace drifts by more than a logger costs, so they take turns within one ``fit``, a few steps each. Every turn
-is one line of ``steps.jsonl``, with a core's mean step time and XLA counters.
+A machine's pace drifts, so in each round every variant trains once, in shuffled order. Each turn is one line of
+``steps.jsonl``.
 """
 
 import json
@@ -12,103 +12,114 @@ import time
 import lightning as L
 import torch
 import wandb
-from lightning.pytorch.loggers import WandbLogger
+from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from torch.utils.data import DataLoader
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 
-WIDTHS = {"small": 32, "wide": 512}
 HARDWARE = {
     "xla": {"accelerator": "tpu", "devices": 1},
-    "4x1": {"accelerator": "tpu", "devices": 4},
+    "two cores": {"accelerator": "tpu", "devices": "auto"},
     "cpu": {"accelerator": "cpu", "devices": 1},
-    "ddp": {"accelerator": "cpu", "devices": 2, "strategy": "ddp_fork"},
 }
-VARIANTS = ("none", "stock", "ours", "stock+watch", "ours+watch")
-# After the warm-up, each timed step carries the work that the step before it put off.
-WARM_UP, TIMED = 2, 3
-SILENT = wandb.Settings(silent=True)
+#: The script that is timed with no logger for each, where that is not "plain".
+BASES = {"fabric": "fabric", "many": "many"}
+WARM_UP, WORDS = 5, 64
+BATCH = torch.randint(WORDS, (4, 8))
 
 
-def schedule(rounds):
-    """Round 0 pays for the compiles. Watching costs far more than the noise, so it needs only every fifth round."""
-    turns = [(0, variant) for variant in ("none", *VARIANTS)]
-    for round in range(1, rounds + 1):
-        variants = VARIANTS[: 3 if round % 5 else 5]
-        turns += [(round, variant) for variant in random.Random(round).sample(variants, len(variants))]
-    return turns
+class Transformer(torch.nn.Module):
+    """One layer, 32 wide: 15 tensors."""
 
-
-def counters(device):
-    if device.type != "xla":
-        return {}
-    import torch_xla.debug.metrics as met
-
-    names = {"compiles": "CompileTime", "executions": "ExecuteTime", "transfers": "TransferFromDeviceTime"}
-    return {name: (met.metric_data(metric) or [0])[0] for name, metric in names.items()}
-
-
-class Model(L.LightningModule):
-    """24 tensors, and 10 metrics at every step."""
-
-    def __init__(self, width, turns):
+    def __init__(self):
         super().__init__()
-        self.layers = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(12)))
-        self.turns, self.rows = turns, []
+        self.embed, self.head = torch.nn.Embedding(WORDS, 32), torch.nn.Linear(32, WORDS)
+        self.layer = torch.nn.TransformerEncoderLayer(32, 2, 64, dropout=0, batch_first=True)
 
-    def forward(self, x):
-        return self.layers(x)
+    def forward(self, words):
+        logits = self.head(self.layer(self.embed(words)))
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), words.flatten())
+
+
+def metrics_of(loss, script):
+    return {f"metric{i}": loss.detach() + (i + 2) for i in range(50 if script == "many" else 5)}
+
+
+class Stopwatch:
+    """It starts and stops on an idle device, so work that was only put off is counted."""
+
+    def __init__(self, turn, steps):
+        self.turn, self.steps = turn, steps
+
+    def before_step(self, step, device, rank):
+        if step not in (WARM_UP, WARM_UP + self.steps):
+            return
+        if device.type == "xla":
+            sys.modules["torch_xla.core.xla_model"].wait_device_ops()
+        if step == WARM_UP:
+            self.start = time.perf_counter()
+        elif rank == 0:
+            with open("steps.jsonl", "a") as file:
+                print(json.dumps({**self.turn, "ms": 1e3 * (time.perf_counter() - self.start) / self.steps}), file=file)
+
+
+class Module(L.LightningModule):
+    def __init__(self, script, stopwatch):
+        super().__init__()
+        self.model, self.script, self.stopwatch = Transformer(), script, stopwatch
+
+    def on_train_start(self):
+        if self.script == "watch":  # wandb's own sees nothing if it is called before the model is on the device
+            self.logger.watch(self.model, log="all", log_freq=1, log_graph=False)
+
+    def on_train_batch_start(self, batch, index):
+        self.stopwatch.before_step(index, self.device, self.global_rank)
 
     def training_step(self, batch):
-        loss = self(batch).square().mean()
-        self.log_dict({f"metric{i}": loss + (i + 2) for i in range(10)})
+        metrics = metrics_of(loss := self.model(batch), self.script)
+        self.log("metric0", metrics.pop("metric0"), prog_bar=self.script == "bar", sync_dist=self.script == "sync_dist")
+        self.log_dict(metrics)
         return loss
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
-    def on_train_start(self):
-        # Made in the worker, since the stock logger's run would not survive the launch.
-        run = wandb.init(reinit="create_new", settings=SILENT) if self.global_rank == 0 else None
-        self.kinds = {"stock": [WandbLogger(experiment=run)], "ours": [self.logger], "none": []}
 
-    def on_train_batch_start(self, batch, index):
-        turn, step = divmod(index, WARM_UP + TIMED)
-        if step == 0 and turn > 0:
-            self.end_turn(*self.turns[turn - 1])
-        if step == 0 and turn < len(self.turns):
-            self.begin_turn(self.turns[turn][1])
-        if step == WARM_UP:
-            self.before, self.start = counters(self.device), time.perf_counter()
+def with_fabric(fabric, stopwatch):
+    model = Transformer()
+    model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), lr=0.01))
+    for step in range(WARM_UP + stopwatch.steps + 1):
+        stopwatch.before_step(step, fabric.device, fabric.global_rank)
+        optimizer.zero_grad()
+        metrics = metrics_of(loss := model(BATCH.to(fabric.device)), "fabric")
+        fabric.backward(loss)
+        optimizer.step()
+        if fabric.loggers:  # Fabric would read them even with no logger
+            fabric.log_dict(metrics, step)
 
-    def begin_turn(self, variant):
-        self.trainer.loggers = self.kinds[variant.removesuffix("+watch")]
-        self.first = counters(self.device)
-        if variant.endswith("watch"):
-            self.logger.watch(self, log="all", log_freq=1, log_graph=False)
 
-    def end_turn(self, round, variant):
-        ms, after = 1e3 * (time.perf_counter() - self.start) / TIMED, counters(self.device)
-        row = {"round": round, "variant": variant, "core": self.global_rank, "ms": ms}
-        row |= {name: (after[name] - self.before[name]) / TIMED for name in after}
-        if after:
-            row["compiles"] = after["compiles"] - self.first["compiles"]
-        self.rows.append(row)
-        if variant.endswith("watch"):
-            self.logger.experiment.unwatch(self)
-
-    def on_train_end(self):
-        self.kinds["stock"][0].experiment.finish()
-        self.trainer.loggers = self.kinds.pop("ours")
-        with open("steps.jsonl", "a") as file:
-            file.write("".join(json.dumps(row) + "\n" for row in self.rows))
+def take_turn(hardware, stopwatch, script, kind):
+    options = {"settings": wandb.Settings(silent=True)}
+    loggers = [] if kind == "none" else [(WandbLogger if kind == "stock" else XlaSafeWandbLogger)(**options)]
+    loggers += [CSVLogger("csv")] if script == "csv" else []
+    if script == "fabric":
+        L.Fabric(loggers=loggers, **hardware).launch(with_fabric, stopwatch)
+    else:
+        bar = {"callbacks": [TQDMProgressBar()]} if script == "bar" else {"enable_progress_bar": False}
+        quiet = {"enable_model_summary": False, "enable_checkpointing": False, **bar}
+        trainer = L.Trainer(logger=loggers, max_epochs=1, log_every_n_steps=1, **quiet, **hardware)
+        batches = BATCH.expand((WARM_UP + stopwatch.steps + 1) * trainer.num_devices, -1, -1)
+        trainer.fit(Module(script, stopwatch), DataLoader(batches, collate_fn=lambda batch: batch[0]))
+    wandb.finish()
 
 
 if __name__ == "__main__":
-    hardware, width, turns = HARDWARE[sys.argv[1]], WIDTHS[sys.argv[2]], schedule(int(sys.argv[3]))
-    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
-    logger = XlaSafeWandbLogger(settings=SILENT)
-    trainer = L.Trainer(logger=logger, max_epochs=1, log_every_n_steps=1, **quiet, **hardware)
-    steps = len(turns) * (WARM_UP + TIMED) + 1
-    batches = torch.randn(32, width).expand(steps * trainer.num_devices, -1, -1)
-    trainer.fit(Model(width, turns), DataLoader(batches))
+    name, rounds, steps, *scripts = sys.argv[1:]
+    kinds = ("ours",) if name == "two cores" else ("stock", "ours")  # the stock logger fails there
+    variants = [(script, kind) for script in scripts for kind in kinds if (script, kind) != ("health", "stock")]
+    variants += sorted({(BASES.get(script, "plain"), "none") for script in scripts})
+    for round in range(int(rounds)):
+        for script, kind in random.Random(round).sample(variants, len(variants)):
+            turn = {"round": round, "script": script, "kind": kind}
+            take_turn(HARDWARE[name], Stopwatch(turn, int(steps)), script, kind)

@@ -7,8 +7,10 @@ from accelerate.tracking import GeneralTracker
 from torch import nn
 
 from lightning_wandb_xla.adapter.holder import Holder
+from lightning_wandb_xla.monitor import monitor
+from lightning_wandb_xla.ranks import cores
 from lightning_wandb_xla.run import options
-from lightning_wandb_xla.session import start
+from lightning_wandb_xla.session import process, stages, start
 from lightning_wandb_xla.session.plan import Features
 from lightning_wandb_xla.upstream import accelerate as upstream
 from lightning_wandb_xla.upstream import patches
@@ -22,6 +24,8 @@ class XlaSafeWandbTracker(Holder, GeneralTracker):
     Args:
         project: The project. Without it, the run waits for the name that is given to ``init_trackers``.
         eager: Create the run now. If false, the writer creates it in ``init_trackers``.
+        stall_timeout: As the logger's.
+        health: As the logger's.
         **kwargs: Passed to ``wandb.init``.
     """
 
@@ -29,9 +33,19 @@ class XlaSafeWandbTracker(Holder, GeneralTracker):
     requires_logging_directory = False
     main_process_only = False  # the session knows which core writes
 
-    def __init__(self, project: str | None = None, *, eager: bool = True, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        project: str | None = None,
+        *,
+        eager: bool = True,
+        stall_timeout: float | None = None,
+        health: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        monitor.check(stall_timeout, health)
         init = options.checked({"project": project, **kwargs})
-        self._hold(start.start(init, Features(axis=False), eager and project is not None))
+        features = Features(axis=False, stall_timeout=stall_timeout, health=health)
+        self._hold(start.start(init, features, eager and project is not None))
         if eager and self._session.handle(wait=False) is None and self._session.core() is None:
             self._session.prepare()
         _install()
@@ -47,6 +61,10 @@ class XlaSafeWandbTracker(Holder, GeneralTracker):
         if "config" in changed:
             changed["config"] = {**session.plan.init.get("config", {}), **changed["config"]}
         session.change(changed, "init_trackers()")
+        # A script may call this on its main process alone, which the store allows and an XLA collective does not.
+        if session.plan.features.monitors and (core := session.core()) is not None and cores.thread_core() is None:
+            stages.join(session, core, tell_all_hosts=True)
+        process.monitor(session)
 
     @property
     def tracker(self) -> Any:

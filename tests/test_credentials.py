@@ -64,8 +64,7 @@ def test_a_key_is_written_nowhere(online, here, monkeypatch, route, eager):
     monkeypatch.delenv("WANDB_API_KEY")
     arguments = ROUTES[route](online, monkeypatch, here) or {}
     logger = XlaSafeWandbLogger(eager=eager, config={"whole": {"wandb": {"key": KEY}}, "word": "key"}, **arguments)
-    if route != "netrc" or eager:  # until wandb has read that file, the config's text is like any other
-        Path("before.pickle").write_bytes(pickle.dumps(logger))
+    Path("before.pickle").write_bytes(pickle.dumps(logger))
     logger.experiment  # noqa: B018
     logger.log_hyperparams({"token": KEY})
     with pytest.raises(ValueError, match=KEY):

@@ -33,6 +33,7 @@ def test_each_logger_is_its_own_run(here, monkeypatch, make):
     for i, logger in enumerate(make(XlaSafeWandbLogger(name, name) for name in names)):
         common.trainer(logger).fit(model := Fold())
         assert model.ended == names[: i if make is iter else max(0, i - 2)]
+        del model  # or the next one's save_hyperparameters would keep it, in a copy of this frame's variables
     wandb.teardown()
     for name in names:
         run = read_run(name)
@@ -173,12 +174,13 @@ def test_folds_in_a_trial_each_get_a_run(online, monkeypatch, finishes, own_init
     monkeypatch.setattr(options, "_first_ids", {})
     monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
     monkeypatch.setenv("WANDB_RUN_ID", "trial")
-    if own_init:
-        wandb.init(name="whole")
+    own = own_init and wandb.init(name="whole")
     for fold in range(2):
         common.trainer(logger := XlaSafeWandbLogger(name=f"fold{fold}", id=f"id{fold}")).fit(common.Regression())
         if finishes:
             logger.finish()
+    if own:
+        own.finish()
     wandb.teardown()
     first = [("trial", "whole", "sweep", 0), ("id0", "fold0", "", 4)] if own_init else [("trial", "fold0", "sweep", 4)]
     found = [(run.id, run.name, run.sweep, len(run.series("tag"))) for run in online.runs]

@@ -1,6 +1,7 @@
 """Code that never asked for the logger, and faults in our own plumbing."""
 
 import errno
+import os
 import resource
 import shutil
 import sys
@@ -121,9 +122,9 @@ def test_no_free_descriptor_never_raises_and_each_lost_row_is_counted(here, caps
     assert f"did not reach the run: {run.summary['lost_rows']} because" in capsys.readouterr().err
 
 
-def test_the_script_removes_the_services_variable(here, monkeypatch):
+def test_the_script_removes_the_services_variable(here):
     wandb.setup()
-    monkeypatch.delenv("WANDB_SERVICE")
+    del os.environ["WANDB_SERVICE"]  # monkeypatch would put it back once that service has ended
     with XlaSafeWandbLogger(log_model=True) as logger:
         common.trainer(logger, enable_checkpointing=True).fit(common.Regression())
     assert (read_run(here).series("tag"), len(read_run(here).artifacts)) == (common.tags(4), 1)

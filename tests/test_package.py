@@ -10,7 +10,19 @@ import pytest
 from harness import ROOT, Job, xla
 
 PACKAGE = ROOT / "lightning_wandb_xla"
-LAYERS = ["deadline", "nested", "notices", "upstream", "ranks", "job", "run", "metrics", "session", "adapter"]
+LAYERS = [
+    "deadline",
+    "nested",
+    "notices",
+    "upstream",
+    "ranks",
+    "job",
+    "run",
+    "metrics",
+    "monitor",
+    "session",
+    "adapter",
+]
 #: Pickles of format 1 name these. They stand above every part, and nothing imports them.
 FORMAT_1 = {"run.birth", "run.handle", "run.standin"}
 MODULES = {

@@ -6,7 +6,7 @@ from lightning_wandb_xla.adapter import holder, hooks
 from lightning_wandb_xla.notices import say
 from lightning_wandb_xla.ranks import binding, cores, ownership
 from lightning_wandb_xla.run import resume
-from lightning_wandb_xla.session import stages
+from lightning_wandb_xla.session import process, stages
 from lightning_wandb_xla.upstream import lightning, xla
 
 C = TypeVar("C", bound="RankMixin")
@@ -43,6 +43,18 @@ class RankMixin:
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         for logger in holder.ours(trainer.loggers):
             logger._follow_trainer(trainer)  # for a model that a `setup` hook has begun to watch
+        self.on_validation_end(trainer, pl_module)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        for session in holder.sessions(trainer.loggers):
+            session.parts.monitor.resume(trainer.global_step)
+
+    def on_validation_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        """For data that comes from no ``DataLoader``."""
+        for session in holder.sessions(trainer.loggers):
+            session.parts.monitor.move()
+
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         theirs = resume.run_in(checkpoint)
@@ -66,3 +78,4 @@ class RankMixin:
         for session in sessions:
             if session.callers.strategy_core is None and fabric.world_size == 1:
                 stages.join(session, cores.strategy_core(fabric.strategy), tell_all_hosts=False)
+            process.monitor(session)  # `launch()` without a function has ended its stage

@@ -14,6 +14,7 @@ from lightning_wandb_xla.adapter import checkpoints, hooks, mocks, reads
 from lightning_wandb_xla.adapter.holder import Holder, Logger
 from lightning_wandb_xla.job import credentials
 from lightning_wandb_xla.metrics import watch_list
+from lightning_wandb_xla.monitor import monitor
 from lightning_wandb_xla.notices import warn
 from lightning_wandb_xla.run import options, resume
 from lightning_wandb_xla.run.rows import STEP, Row
@@ -76,6 +77,8 @@ class LoggerMixin(Logger, _Stock):
         watch_model: Literal["gradients", "parameters", "all"] | None = None,
         watch_log_freq: int = 100,
         resume_from_checkpoint: str | Path | None = None,
+        stall_timeout: float | None = None,
+        health: bool = False,
         **kwargs: Any,
     ) -> None:
         """Log one exact Weights & Biases run from any number of cores.
@@ -107,9 +110,12 @@ class LoggerMixin(Logger, _Stock):
             watch_model: What to ``watch`` of the Trainer's model.
             watch_log_freq: The number of optimizer steps between two watched ones.
             resume_from_checkpoint: A checkpoint file or folder, whose run is continued if it exists yet.
+            stall_timeout: When no step has ended for this many seconds, report which core holds the job up.
+            health: Log where a step's time goes, warn of what slows XLA down, and keep each core's output.
             **kwargs: Passed to ``wandb.init``.
         """
         watch_list.check(watch_model, watch_log_freq)
+        monitor.check(stall_timeout, health)
         if log_model not in ("all", True, False, None):
             warn(
                 f"Unknown log_model={log_model!r}, so no checkpoint is uploaded. Use True for the best ones, or 'all'."
@@ -136,7 +142,7 @@ class LoggerMixin(Logger, _Stock):
         )
         self._project = str(self._project)  # Lightning makes a path of it
         self._watch_model, self._watch_log_freq = watch_model, watch_log_freq
-        self._start(Features(per_core, defer_metrics), eager, experiment)
+        self._start(Features(per_core, defer_metrics, stall_timeout=stall_timeout, health=health), eager, experiment)
 
     # The session
 

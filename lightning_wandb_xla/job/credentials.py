@@ -3,7 +3,9 @@
 A credential that was given in ``settings=`` reaches a spawned worker in its environment, as ``WANDB_API_KEY`` would.
 """
 
+import contextlib
 import json
+import netrc
 import os
 import re
 from typing import Any
@@ -38,6 +40,12 @@ def remember(arguments: dict[str, Any]) -> dict[str, Any]:
     secrets = {name: value for name, value in given_settings(arguments).items() if is_secret(name, value)}
     _known.update(text for text in nested.leaves(secrets) if isinstance(text, str))
     return secrets
+
+
+def remember_logins() -> None:
+    """wandb reads ``~/.netrc`` only once it has written the config to its own log."""
+    with contextlib.suppress(OSError, ValueError, netrc.NetrcParseError):
+        _known.update(password for _, _, password in netrc.netrc(os.environ.get("NETRC")).hosts.values() if password)
 
 
 def without(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -35,14 +35,16 @@ def summary(error: BaseException) -> str:
 
 def post(folder: SharedFolder, ordinal: int | None, error: BaseException) -> None:
     name, who = ("launcher", "the launcher") if ordinal is None else (ordinal, f"core {ordinal}")
-    folder.post(
-        f"failure-{name}", [f"{who}: {summary(error)}", _formatted(traceback.format_exception, error), os.getpid()]
-    )
+    folder.post(f"failure-{name}", [f"{who}: {summary(error)}", traceback_of(error), os.getpid()])
+
+
+def traceback_of(error: BaseException) -> str:
+    return _formatted(traceback.format_exception, error)
 
 
 def announce(ordinal: int, error: BaseException) -> None:
     """The launcher prints it only when every other core has returned, which on a TPU they never do."""
-    notices.write(f"Core {ordinal} failed:\n{_formatted(traceback.format_exception, error)}")
+    notices.write(f"Core {ordinal} failed:\n{traceback_of(error)}")
 
 
 def _formatted(format: Callable[[BaseException], list[str]], error: BaseException) -> str:

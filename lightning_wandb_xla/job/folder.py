@@ -99,6 +99,14 @@ class SharedFolder:
                 self._is_written &= written
             return written
 
+    def claim(self, name: str) -> bool:
+        """True for the first process of the host to ask, and for each one if the folder cannot be written to."""
+        try:
+            (self.path / name).touch(exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)
+        return True
+
     def read(self, name: str) -> Any:
         if not self._mend() and name in self._mine:
             return self._mine[name]

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from lightning_wandb_xla.job.folder import SharedFolder
 from lightning_wandb_xla.notices import Once
+from lightning_wandb_xla.ranks import cores
 from lightning_wandb_xla.upstream import xla
 
 #: How far one core may be ahead of the others, in seconds.
@@ -26,7 +27,7 @@ class PendingKeys:
         new = {str(key) for key in keys} - since.keys()
         if new and len(since) < _MOST_KEYS:
             since.update(dict.fromkeys(new, time.time()))
-            if xla.runtime().local_device_count() > 1:  # else no other core shares the folder
+            if cores.thread_core() and xla.runtime().local_device_count() > 1:  # else no other core shares the folder
                 self._folder.post(f"pending-{ordinal}", dict(since))
 
     def check(self, all_have_left: bool) -> None:

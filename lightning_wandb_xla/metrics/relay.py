@@ -76,4 +76,4 @@ def of_this_core() -> Relay:
 
 def owed_to(recorder: object) -> int:
     """How many rows this process's cores still have for it."""
-    return sum(relay.owes(recorder) for relay in list(_relays.values()))
+    return sum(relay.owes(recorder) for relay in list(_relays.values())) if _relays else 0

@@ -1,7 +1,7 @@
 """Counts the rows that did not reach the run, and tells the user how many and why."""
 
 import collections
-import os
+import secrets
 import threading
 
 from lightning_wandb_xla.job.folder import SharedFolder
@@ -13,13 +13,13 @@ _WAITING = "wandb or the device had stopped answering"
 
 
 class Losses:
-    """Those of one process."""
+    """Those of one process, for as long as it has the run open."""
 
     def __init__(self, folder: SharedFolder) -> None:
         self._folder, self._once = folder, Once()
         self._counts: collections.Counter[str] = collections.Counter()
         self._reported: dict[str, int] = {}
-        self._lock = threading.RLock()
+        self._lock, self._note = threading.RLock(), f"lost-{secrets.token_hex(8)}"
 
     def add(self, cause: str, rows: int = 1, warn: bool = True) -> None:
         """``cause`` follows the word "because". Its details go in brackets."""
@@ -36,7 +36,7 @@ class Losses:
             counts = dict(self._counts + collections.Counter({_WAITING: waiting, PENDING: pending}))
         if counts != self._reported:
             self._reported = counts
-            self._folder.post(f"lost-{os.getpid()}", sum(counts.values()))
+            self._folder.post(self._note, sum(counts.values()))
             if counts:
                 causes = "; ".join(f"{count} because {cause}" for cause, count in counts.items())
                 say(f"Rows that did not reach the run: {causes}.")

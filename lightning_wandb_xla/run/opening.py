@@ -20,6 +20,8 @@ _LOGIN = (
     "W&B has no API key here, and cannot ask for one. Run `wandb login` or set WANDB_API_KEY before the logger is"
     " constructed, or pass offline=True."
 )
+#: The note that names a host's companion run, and the arguments that this has from the main run.
+COMPANION, SHARED_WITH_COMPANION = "companion", ("dir", "mode", "settings", "tags")
 #: Trials on threads would each put back what another had swapped in for its ``wandb.init``.
 _creating = threading.RLock()
 
@@ -73,6 +75,17 @@ def create(init: dict[str, Any], service: str | None, axis: bool) -> wandb_run.R
         run.define_metric(STEP)
         run.define_metric("*", step_metric=STEP, step_sync=True)
     return run
+
+
+def create_companion(
+    main: Handle, host: int, init: dict[str, Any], service: str | None, job_type: str
+) -> wandb_run.Run:
+    """The run of a host that cannot reach the main one."""
+    shared = {name: init[name] for name in SHARED_WITH_COMPANION if name in init}
+    names = {"id": f"{main.id}-host{host}", "name": f"{main.name or main.id}-host{host}"}
+    where = {"project": main.project, "entity": main.entity, "group": main.group or main.id}
+    beside = {options.BESIDE_TRIAL: True} if "WANDB_SWEEP_ID" in os.environ else {}
+    return create({**shared, **names, **where, **beside, "job_type": job_type}, service, axis=True)
 
 
 def attach(handle: Handle, details: Details | None, init: dict[str, Any]) -> wandb_run.Run:

@@ -33,6 +33,7 @@ def checked(given: dict[str, Any]) -> dict[str, Any]:
         raise TypeError(f"Unknown argument {name!r}: neither the logger nor wandb.init takes it. {cure}")
     init = {name: nested.resolved(value) for name, value in given.items() if value is not None}
     credentials.remember(init)
+    credentials.remember_logins()
     if init.get("mode", "online") not in _MODES:
         raise ValueError(f"Unknown mode {init['mode']!r}. Use 'online', 'offline' or 'disabled'.")
     for name in init.keys() & {"id", "name", "project", "entity", "group", "job_type", "notes"}:

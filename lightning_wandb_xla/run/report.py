@@ -1,4 +1,4 @@
-"""How a run shows that the job has failed."""
+"""How a run shows that the job has failed or stalled."""
 
 from pathlib import Path
 
@@ -6,6 +6,7 @@ from lightning_wandb_xla.upstream import wandb_run
 
 TAG, CLEARED = "failed", "recovered"  # wandb cannot remove a run's last tag
 KEY = "failure"
+STALLED = "stalled"
 
 
 def show(run: wandb_run.Run, failures: list[list[str]]) -> None:
@@ -14,8 +15,22 @@ def show(run: wandb_run.Run, failures: list[list[str]]) -> None:
     run.tags = (*others, TAG if failures else CLEARED)
     run.summary[KEY] = failures[0][0] if failures else None
     if failures:
-        file = Path(run.dir, f"{KEY}.txt")
-        file.write_text("\n".join(f"{line}\n{trace}" for line, trace in failures), errors="replace")
-        run.save(str(file), base_path=run.dir, policy="now")
+        _save(run, f"{KEY}.txt", "\n".join(f"{line}\n{trace}" for line, trace in failures))
     else:
         del run.summary[KEY]
+
+
+def show_stall(run: wandb_run.Run, verdict: str, reports: str) -> None:
+    _save(run, "stall.txt", reports)
+    tag_as_stalled(run)
+    run.alert("The job has stalled", verdict[:4000], level="WARN", wait_duration=0)
+
+
+def tag_as_stalled(run: wandb_run.Run) -> None:
+    if STALLED not in (run.tags or ()):
+        run.tags = (*(run.tags or ()), STALLED)
+
+
+def _save(run: wandb_run.Run, name: str, text: str) -> None:
+    (file := Path(run.dir, name)).write_text(text, errors="replace")
+    run.save(str(file), base_path=run.dir, policy="now")

@@ -16,6 +16,8 @@ LIMIT = 10_000
 #: How long a caller waits while no job ends.
 DEADLINE = 30.0
 PACE_DEADLINE = 2.0
+#: The longest that a job lingers.
+LINGER = 0.5
 
 Job = Callable[[], None]
 
@@ -38,12 +40,14 @@ class Sender:
         with self._progress:
             return sum(rows for _, rows in self._jobs)
 
-    def put(self, job: Job, rows: int = 1) -> None:
+    def put(self, job: Job, rows: int = 1, may_linger: bool = False) -> None:
+        """``may_linger`` until the next job comes. Waking the thread costs more than a row does."""
         with self._progress:
             has_room = self._wait(self._done + len(self._jobs) - LIMIT + 1, DEADLINE)
             if has_room and not self._is_closed:
                 self._jobs.append((job, rows))
-                self._arrival.notify()
+                if not may_linger or len(self._jobs) > 1:
+                    self._arrival.notify()
                 if self._thread is None or self._thread.done():
                     self._thread = deadline.start(self._work)
                 return
@@ -71,6 +75,7 @@ class Sender:
         """No one waits a second time for a job that has already outlasted their deadline."""
         while self._done < target and not self._is_closed:
             job = self._done
+            self._arrival.notify()
             if self._gave_up_on.get(seconds) == job or not (self._progress.wait(seconds) or self._done > job):
                 self._gave_up_on[seconds] = job
                 return False
@@ -79,7 +84,8 @@ class Sender:
     def _work(self) -> None:
         while True:
             with self._progress:
-                self._arrival.wait_for(lambda: self._jobs or self._is_closed)
+                while not self._jobs and not self._is_closed:
+                    self._arrival.wait(LINGER)
                 if self._is_closed:
                     return
                 job, rows = self._jobs[0]

@@ -1,5 +1,6 @@
-"""With ``per_core``, the run in which a host that is not the writer's keeps its cores' values."""
+"""With ``per_core`` or ``health``, the run in which a host that is not the writer's keeps its cores' values."""
 
+import functools
 from typing import Any
 
 from lightning_wandb_xla.job.folder import SharedFolder
@@ -7,9 +8,10 @@ from lightning_wandb_xla.job.handle import Handle
 from lightning_wandb_xla.notices import Once
 from lightning_wandb_xla.run import ending, opening
 from lightning_wandb_xla.run.connection import Connection
+from lightning_wandb_xla.run.rows import Row
 from lightning_wandb_xla.session.parts import Parts
 
-_NOTE = "companion"
+_NOTE = opening.COMPANION
 
 
 class Companion:
@@ -21,10 +23,7 @@ class Companion:
 
     def open(self, main: Handle, host: int, init: dict[str, Any], service: str | None) -> None:
         if self.parts.connection is None and not self._attach(init):
-            shared: dict[str, Any] = {name: init[name] for name in ("dir", "mode", "settings", "tags") if name in init}
-            names = {"id": f"{main.id}-host{host}", "name": f"{main.name or main.id}-host{host}"}
-            where = {"project": main.project, "entity": main.entity, "group": main.group or main.id}
-            run = opening.create({**shared, **names, **where, "job_type": "per_core"}, service, axis=True)
+            run = opening.create_companion(main, host, init, service, "per_core")
             self._folder.post(_NOTE, handle := Handle.of(run))
             self._connect(run, handle)
 
@@ -36,6 +35,10 @@ class Companion:
     def _connect(self, run: Any, handle: Handle) -> None:
         self.parts.connect(Connection(run, handle, self._folder, self.parts.losses))
         self.parts.collect_from(self._folder)
+
+    def add(self, row: Row) -> None:
+        if (connection := self.parts.connection) is not None:
+            self.parts.sender.put(functools.partial(connection.add, row))
 
     def end(self, init: dict[str, Any], exit_code: int, limit: float | None) -> None:
         if self.parts.connection is None:

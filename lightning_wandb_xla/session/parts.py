@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,8 @@ from lightning_wandb_xla.job.folder import SharedFolder
 from lightning_wandb_xla.metrics import per_core, relay, steps
 from lightning_wandb_xla.metrics.alone import PendingKeys
 from lightning_wandb_xla.metrics.recorder import Recorder
+from lightning_wandb_xla.monitor import logs, watchdog
+from lightning_wandb_xla.monitor.monitor import Monitor
 from lightning_wandb_xla.notices import Once
 from lightning_wandb_xla.ranks.cores import Core
 from lightning_wandb_xla.run import losses, report, sender
@@ -21,6 +24,8 @@ from lightning_wandb_xla.run.rows import Row
 from lightning_wandb_xla.run.sender import Sender
 
 TICK = 0.5
+#: The seconds between two uploads of the cores' logs.
+LOG_PERIOD = 30.0
 
 
 class Parts:
@@ -33,12 +38,14 @@ class Parts:
         self.pending_keys = PendingKeys(folder, once)
         self.recorder = Recorder(self.sender, self.pending_keys, once, defer)
         self.uploads = Uploads(folder, once)
+        self.monitor = Monitor(folder, once)
         self.connection: Connection | None = None
         self._sources: dict[int, per_core.Source] = {}
         self._collects: SharedFolder | None = None
         self._shown: list[list[str]] = []
         self._showing, self._collecting = threading.RLock(), threading.RLock()  # a signal handler may finish the run
-        self._is_stuck = False
+        self._is_stuck = self._is_tagged = False
+        self._logs_saved_at = time.monotonic()
         self._closed = threading.Event()
         self._ticker: Any = None
 
@@ -54,6 +61,9 @@ class Parts:
 
     def tick(self) -> None:
         self.show_failures()
+        self._keep_stalled_tag()
+        if time.monotonic() > self._logs_saved_at + LOG_PERIOD:
+            self.save_logs()
         self.collect()
         self.pending_keys.check(all_have_left=False)
         if (connection := self.connection) is not None:
@@ -70,6 +80,19 @@ class Parts:
             if self.connection is not None and (found := failures.found(self._folder)) != self._shown:
                 self._shown = found
                 self.call("show the failure on the run", lambda run: report.show(run, found))
+                self.save_logs()
+
+    def _keep_stalled_tag(self) -> None:
+        """The watchdog has set it, but this process would drop it with its own next change to the run's labels."""
+        if not self._is_tagged and watchdog.has_reported(self._folder):
+            self._is_tagged = True
+            self.call("tag the run as stalled", report.tag_as_stalled)
+
+    def save_logs(self) -> None:
+        self._logs_saved_at = time.monotonic()
+        with self._once.trying("save the cores' logs"):
+            if self.connection is not None and (found := logs.changed(self._folder.path, self.connection.handle.dir)):
+                self.call("save the cores' logs", functools.partial(logs.save, found))
 
     def upload_checkpoints(self, final: bool) -> None:
         if (connection := self.connection) is not None:
@@ -143,7 +166,10 @@ class Parts:
             self.upload_checkpoints(final=True)
             self.collect()
             self.flush()
+            watchdog.wait_for_report(self._folder)
+            self._keep_stalled_tag()
             self.show_failures()
+            self.save_logs()
         finally:
             self.stop()
         self.report_losses(is_last=True)
@@ -153,10 +179,12 @@ class Parts:
     def stop(self) -> None:
         self._closed.set()
         self.sender.close()
+        self.monitor.stop_all()
         self.forget_steps()
         if self._ticker is not None:
             deadline.wait(self._ticker, sender.DEADLINE)
 
     def forget_steps(self) -> None:
+        self.monitor.forget()
         for source in self._sources.values():
             steps.forget(source)

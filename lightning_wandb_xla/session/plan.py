@@ -17,6 +17,17 @@ class Features(NamedTuple):
     defer: bool = True
     #: Plot against Lightning's step, and not against wandb's.
     axis: bool = True
+    stall_timeout: float | None = None
+    health: bool = False
+
+    @property
+    def monitors(self) -> bool:
+        return self.health or self.stall_timeout is not None
+
+    @property
+    def has_companions(self) -> bool:
+        """Whether each host but the writer's has a run of its own from the start."""
+        return self.per_core or self.health
 
 
 class Plan(NamedTuple):
@@ -45,7 +56,11 @@ class Plan(NamedTuple):
 
     def create(self, core: Core | None) -> Any:
         init = self.init
-        if self.features.per_core and hosts.may_span_hosts(core) and not os.environ.get("WANDB_RUN_GROUP"):
+        if (
+            (self.features.per_core or self.features.monitors)
+            and hosts.may_span_hosts(core)
+            and not os.environ.get("WANDB_RUN_GROUP")
+        ):
             run_id = options.named_id(init) or secrets.token_hex(4)  # the other hosts' runs will share its group
             init = {"group": run_id, **init, "id": run_id}
         return opening.create(init, self.service, self.features.axis)

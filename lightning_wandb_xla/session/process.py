@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 from lightning_wandb_xla import deadline
 from lightning_wandb_xla.job import credentials, failures, folder, signals
+from lightning_wandb_xla.monitor import watchdog
 from lightning_wandb_xla.ranks import binding, cores
 from lightning_wandb_xla.run import ending
 from lightning_wandb_xla.session import current
@@ -139,6 +140,18 @@ def set_aside_idle(keep: list[Session]) -> None:
             session.finish()
 
 
+def monitor(session: Session) -> None:
+    """Follow the calling core for ``stall_timeout`` and ``health``, until it leaves or trains with another logger."""
+    for other in list(sessions):
+        if other is not session and not other.stages and other.parts.monitor.follows_this_thread():
+            other.parts.monitor.stop()
+    features, core = session.plan.features, session.core() or cores.ALONE
+    if features.monitors and not session.state.is_over:
+        if features.stall_timeout is not None:
+            watchdog.prepare(session.folder, features.stall_timeout, core.host, session.key, session.plan.init)
+        session.parts.monitor.start(core, features.stall_timeout is not None, features.health)
+
+
 # PJRT threads
 
 
@@ -152,6 +165,7 @@ def _start_core() -> None:
         if session in received:
             binding.bind()
             session.writer(create=False)
+            monitor(session)
 
 
 def _leave(error: BaseException | None) -> None:

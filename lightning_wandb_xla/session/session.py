@@ -25,7 +25,7 @@ from lightning_wandb_xla.ranks.cores import ALONE, Core
 from lightning_wandb_xla.run import buffer, changes, ending, opening
 from lightning_wandb_xla.run.buffer import Buffer, Call
 from lightning_wandb_xla.run.connection import Connection
-from lightning_wandb_xla.run.rows import Row
+from lightning_wandb_xla.run.rows import STEP, Row
 from lightning_wandb_xla.run.stand_in import StandIn
 from lightning_wandb_xla.session import state as states
 from lightning_wandb_xla.session.callers import Callers
@@ -345,12 +345,25 @@ class Session:
             if core is None or alone or cores.is_helper_process():
                 return
         core = core or ALONE
+        if self.plan.features.monitors:
+            self._add_health(row, core, sink)
         if alone and sink is not None:
             self.recorder.record_alone(row, core, sink)
         elif own is None or self.state.is_over:
             self.recorder.record(row, core, sink)
         else:
             self.recorder.record(row, core, sink, (self.parts.source(core.ordinal), own))
+
+    def _add_health(self, row: Row, core: Core, sink: Connection | None) -> None:
+        """To the user's own row, since a row of ours would change the number of each later one."""
+        self.parts.monitor.move()
+        if sink is not None:
+            row.data.update(
+                {key: value for key, value in self.parts.monitor.health_values().items() if key not in row.data}
+            )
+        elif self._companion and core.local == 0 and (values := self.parts.monitor.health_values()):
+            step = {STEP: row.data[STEP]} if type(row.data.get(STEP)) is int else {}
+            self._companion.add(Row({**values, **step}, kind="aside"))
 
     def log_alone(self, data: Mapping[str, Any], step: Any, commit: bool | None) -> None:
         self.record(_row(data, step, commit), alone=True)
@@ -378,6 +391,7 @@ class Session:
                 failures.post(self.folder, ordinal, device_error)
                 raise
         finally:
+            self.parts.monitor.stop(error)
             with self.once.trying("hand over the last rows"):
                 self._hand_over(core or ALONE, has_failed)
             if ordinal is not None:
@@ -454,8 +468,8 @@ class Session:
             if connection is not None:
                 self.directory.learn(Details.of(connection.run) if connection.run else None)
                 self._disconnect(connection, code, limit, for_now)
-            elif self.plan.features.per_core:
-                with self.once.trying("end this host's per_core run"):
+            elif self.plan.features.has_companions:
+                with self.once.trying("end this host's own run"):
                     (self._companion or Companion(self.folder, self.once)).end(self.plan.init, code, limit)
         finally:
             self._new_parts()

@@ -95,7 +95,7 @@ def in_core(sessions: list[Session]) -> Iterator[None]:
 def join(session: Session, core: Core, tell_all_hosts: bool) -> None:
     """A strategy has said which core this is. The writer opens the run, and every core learns of it or of its error."""
     _take_rank(session, core)
-    error = None
+    error, features = None, session.plan.features
     try:
         if session.writer() is None and session.state.is_over and session.mock is None and core.ordinal == 0:
             session.once(
@@ -106,7 +106,7 @@ def join(session: Session, core: Core, tell_all_hosts: bool) -> None:
     is_threaded = cores.thread_core() is not None
     is_known = is_threaded and session.state.predates_workers and not cores.on_several_hosts(core)
     if core.world != 1 and not is_known:  # even if the run has been finished, which the other ranks may not know
-        is_wanted = tell_all_hosts or session.plan.features.per_core or not is_threaded
+        is_wanted = tell_all_hosts or features.per_core or features.monitors or not is_threaded
         message = sharing.exchange(_message(session, core, is_wanted, error), core)
         if message.error and error is None:
             raise RuntimeError(f"Rank 0 could not open the W&B run: {message.error}")
@@ -114,6 +114,7 @@ def join(session: Session, core: Core, tell_all_hosts: bool) -> None:
             _follow(session, core, message)
     if error is not None:
         raise error
+    process.monitor(session)
 
 
 def _take_rank(session: Session, core: Core) -> None:
@@ -147,8 +148,8 @@ def _follow(session: Session, core: Core, message: Message) -> None:
             )
         if not is_writers_host and details:
             session.directory.pass_on(handle, details)
-    if session.plan.features.per_core and not is_writers_host and core.local == 0 and not session.state.is_over:
-        with session.once.trying("open this host's per_core run"):
+    if session.plan.features.has_companions and not is_writers_host and core.local == 0 and not session.state.is_over:
+        with session.once.trying("open this host's own run"):
             session.open_companion(core.host)
 
 

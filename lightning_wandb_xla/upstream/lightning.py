@@ -63,8 +63,12 @@ def mutes_loggers(trainer: Any) -> bool:
 
 
 def unwrapped(model: Any) -> Any:
-    """The user's own module, if Fabric has wrapped it. Its parameters have the names that the user knows."""
-    return model.module if type(model).__name__ == "_FabricModule" else model
+    """The user's own module, if Fabric has wrapped it. Its parameters have the names that the user knows.
+
+    XLA's FSDP takes them out of that module, and then only the wrapper has any.
+    """
+    is_wrapped = type(model).__name__ == "_FabricModule"
+    return model.module if is_wrapped and next(model.module.parameters(), None) is not None else model
 
 
 def trainer_of(model: Any) -> Any:

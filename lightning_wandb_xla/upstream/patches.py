@@ -135,6 +135,17 @@ SYNC = Patch(
 )
 PARTIAL_SYNC = Patch(("torch_xla",), "_XLAC._xla_sync_multi", Scope.RUN, SYNC.reason)
 
+# torch and torch-xla, with stall_timeout or health.
+NEXT_BATCH = Patch(
+    ("torch.utils.data.dataloader",), "_BaseDataLoaderIter.__next__", Scope.RUN, "No hook times the wait for a batch."
+)
+NEXT_XLA_BATCH = Patch(
+    ("torch_xla.distributed.parallel_loader",), "ParallelLoader.next_item", Scope.RUN, NEXT_BATCH.reason
+)
+BACKWARD = Patch(
+    ("torch.autograd",), "backward", Scope.RUN, "Once it has begun, a slow core looks like those that wait for it."
+)
+
 # wandb
 GLOBALS = Patch(
     ("wandb",), "__getattr__", Scope.RUN, "wandb.run, wandb.log and the like are the same for every thread."
@@ -164,7 +175,7 @@ DELIVER = Patch(
     _SOCKET, "InterfaceSock._deliver", Scope.RUN, "It blocks on a frozen service, and would miss queued rows."
 )
 CONSOLE = Patch(
-    ("sys",), "stdout.write", Scope.RUN, "In a worker, wandb would capture every core's output. So too for stderr."
+    ("sys",), "stdout.write", Scope.RUN, "wandb cannot tell one core's output from another's. So too for stderr."
 )
 
 # Accelerate

@@ -51,6 +51,11 @@ def stack(frame: FrameType | None = None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def thread_frames() -> dict[int, FrameType]:
+    """Each thread's innermost frame."""
+    return sys._current_frames()
+
+
 def module_of(frame: FrameType) -> str:
     return frame.f_globals.get("__name__") or ""
 

@@ -1,5 +1,6 @@
 """Private names of torch-xla. Nothing here imports it unasked or starts its runtime in a launcher."""
 
+import collections
 import contextlib
 import importlib.util
 import inspect
@@ -13,11 +14,14 @@ from typing import Any
 
 import torch
 
+from lightning_wandb_xla import deadline
 from lightning_wandb_xla.upstream import patches, python
 
 _PJRT = "torch_xla._internal.pjrt"
 _GOOGLE_PCI_VENDOR = "0x1ae0"
 _SLICES = "MEGASCALE_NUM_SLICES"
+#: By thread, so that counting needs no lock.
+_background_reads: collections.Counter[int] = collections.Counter()
 _core_hooks: list[Callable[[], None]] = []
 
 
@@ -116,7 +120,13 @@ def raise_device_error(computed: torch.Tensor) -> None:
 
 def read(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Copy to the host in one transfer, without the GIL."""
+    _background_reads[threading.get_ident()] += deadline.in_background()
     return _native()._xla_get_cpu_tensors(list(tensors))
+
+
+def background_reads() -> int:
+    """How many of those our own threads have begun."""
+    return sum(list(_background_reads.values()))
 
 
 def compute(tensors: Sequence[torch.Tensor]) -> None:

@@ -2,7 +2,7 @@
 
 import builtins
 import gc
-import importlib
+import importlib.util
 import os
 import signal
 import sys
@@ -33,7 +33,7 @@ def others():
 
 def lightning():
     modules = [module for patch in patches.ALL for module in patch.modules if module.startswith("lightning.")]
-    owners = [importlib.import_module(module) for module in modules]
+    owners = [importlib.import_module(module) for module in modules if importlib.util.find_spec(module)]
     return attributes(*owners, *(value for owner in owners for value in vars(owner).values() if type(value) is type))
 
 

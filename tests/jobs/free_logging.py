@@ -92,7 +92,8 @@ def fabric_loop(fabric, scenario):
             before = state()
         if step == 5:
             report(scenario, fabric.global_rank, before)
-        fabric.log_dict(metrics, step)
+        if fabric.loggers:  # Fabric reads them even if it has none
+            fabric.log_dict(metrics, step)
     for logger in fabric.loggers:
         logger.finalize("success")
 
@@ -199,6 +200,7 @@ def compare(scenario):
 
 def fail(fabric):
     values = [torch.tensor(step + 2.0).to(fabric.device) for step in range(3)]
+    torch_xla.sync()
     for step, value in enumerate(values):
         fabric.log("tag", value, step)
     try:

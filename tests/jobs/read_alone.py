@@ -93,6 +93,7 @@ def anything(ordinal, logger):
 
 def behind_a_rank_check(ordinal, logger):
     tensor = torch.ones(2).to("xla")
+    torch_xla.sync()
     logger.log_metrics({"everywhere": tensor.sum()})
     if ordinal == 0:
         logger.log_metrics({"computed": tensor, "alone": tensor.mean(), "meta": torch.ones(1, device="meta")})

@@ -1,0 +1,1 @@
+"""``stall_timeout`` and ``health``: why a job is stuck or slow. The watchdog's own modules do not import torch."""

@@ -1,0 +1,74 @@
+"""Each core's progress, in a small file that other processes can read while that core holds the GIL."""
+
+import contextlib
+import os
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+from lightning_wandb_xla.job.folder import is_alive
+
+_LAYOUT = struct.Struct("qqQqqqdqd")
+
+
+class Beat(NamedTuple):
+    """Times are ``time.monotonic``, which the processes of a host share."""
+
+    ordinal: int
+    pid: int
+    thread: int
+    #: How many cores the job has, or 0 if that is not known.
+    world: int
+    #: How many steps have ended, which is also the number of the one in progress.
+    step: int
+    #: Counts its batches, backward passes and steps, which all cores have in the same order.
+    position: int
+    moved_at: float
+    #: The last step whose backward pass has begun, and when. After that a core may wait for the others.
+    arrived_in: int = -1
+    arrived_at: float = 0.0
+
+
+class BeatFile:
+    """Nothing here raises. The folder has already warned if it cannot be written to."""
+
+    def __init__(self, folder: Path, ordinal: int) -> None:
+        self._path = folder / f"beat-{ordinal}"
+        self._file = -1
+
+    def mend(self) -> None:
+        """Create it, or create it again if the temporary folder was emptied."""
+        with contextlib.suppress(OSError):
+            if self._file < 0 or not self._path.exists():
+                new = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
+                if self._file < 0:
+                    self._file = new
+                else:  # under its old number, which the core's thread may be about to write to
+                    os.dup2(new, self._file, inheritable=False)
+                    os.close(new)
+
+    def write(self, beat: Beat) -> None:
+        with contextlib.suppress(OSError):
+            os.pwrite(self._file, _LAYOUT.pack(*beat), 0)
+
+    def remove(self) -> None:
+        file, self._file = self._file, -1
+        with contextlib.suppress(OSError):
+            os.close(file)
+            self._path.unlink()
+
+
+def read(folder: Path) -> list[Beat]:
+    """Of the cores that are running, by ordinal."""
+    beats = []
+    with contextlib.suppress(OSError):
+        for name in (name for name in os.listdir(folder) if name.startswith("beat-")):
+            with contextlib.suppress(OSError, struct.error):
+                beats.append(Beat(*_LAYOUT.unpack((folder / name).read_bytes())))
+    return sorted(beat for beat in beats if is_alive(beat.pid))
+
+
+def slowest(beats: list[Beat]) -> int | None:
+    """Collectives give all cores the same step time, so it is the core that comes to its backward pass last."""
+    arrived = [beat for beat in beats if beat.arrived_in >= 0]
+    return min(arrived, key=lambda beat: (beat.arrived_in, -beat.arrived_at)).ordinal if arrived else None

@@ -1,0 +1,80 @@
+"""Keeps what each core prints, first in the shared folder and from there in the run's files."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from lightning_wandb_xla.job import credentials
+from lightning_wandb_xla.upstream import patches, wandb_run
+
+#: A log that grows past this many bytes is cut to its last half.
+LIMIT = 1 << 20
+_CUT = b"[earlier output was cut]\n"
+
+
+class CoreLog:
+    """It never raises, since the user's ``print`` would."""
+
+    def __init__(self, folder: Path, ordinal: int) -> None:
+        self._path, self._lock = folder / f"core-{ordinal}.log", threading.RLock()
+        self.write("")
+
+    def write(self, text: str) -> None:
+        with self._lock, contextlib.suppress(OSError), self._path.open("a+b") as file:
+            file.write(credentials.hide(text).encode(errors="backslashreplace"))
+            if file.tell() > LIMIT:
+                file.seek(-LIMIT // 2, os.SEEK_END)
+                tail = file.read()
+                file.truncate(0)
+                file.write(_CUT + (tail.partition(b"\n")[2] or tail))
+
+
+class Tee:
+    """Gives what the process prints to ``log_of_caller()``, if that finds one."""
+
+    def __init__(self, log_of_caller: Callable[[], CoreLog | None]) -> None:
+        self._log_of_caller, self._pid = log_of_caller, os.getpid()
+        self._overrides = []
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(
+                AttributeError, TypeError
+            ):  # there may be no stream, or one that cannot be changed
+                self._overrides.append(patches.CONSOLE.on(stream, self._writer(stream.write)))
+
+    def _writer(self, original: Callable[[str], int]) -> Callable[[str], int]:
+        def write(text: str) -> int:
+            written = original(text)
+            # A progress bar draws itself again after a carriage return, and would fill the log.
+            is_kept = self._overrides and os.getpid() == self._pid and isinstance(text, str) and text[:1] != "\r"
+            if is_kept and (log := self._log_of_caller()) is not None:
+                log.write(text)
+            return written
+
+        return write
+
+    def stop(self) -> None:
+        while self._overrides:
+            self._overrides.pop().undo()
+
+
+def changed(folder: Path, run_folder: str) -> list[Path]:
+    """The logs that the run does not have as they are now."""
+
+    def is_newer(log: Path) -> bool:
+        copy = Path(run_folder, "logs", log.name)
+        return not copy.exists() or copy.stat().st_mtime_ns != log.stat().st_mtime_ns
+
+    return [log for log in folder.glob("core-*.log") if is_newer(log)]
+
+
+def save(logs: list[Path], run: wandb_run.Run) -> None:
+    """Both a launcher and its writer may be doing this."""
+    (target := Path(run.dir, "logs")).mkdir(exist_ok=True)
+    for log in logs:
+        draft, then = target.parent.parent / f".{log.name}.{os.getpid()}.{threading.get_ident()}", log.stat()
+        draft.write_bytes(log.read_bytes())
+        os.utime(draft, ns=(then.st_atime_ns, then.st_mtime_ns))
+        run.save(str(draft.replace(target / log.name)), base_path=run.dir, policy="now")

@@ -1,0 +1,121 @@
+"""How the watchdog gets the stacks of another process.
+
+A thread of that process answers. If native code holds the GIL it cannot, and then a signal has ``faulthandler`` write
+them. That is the second choice, since it reads other threads' frames with no lock: safe only while none of them runs.
+"""
+
+import contextlib
+import faulthandler
+import os
+import re
+import signal
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+from lightning_wandb_xla import deadline
+from lightning_wandb_xla.job.folder import SharedFolder
+from lightning_wandb_xla.monitor.beats import Beat
+from lightning_wandb_xla.monitor.verdict import Frame, Sighting
+from lightning_wandb_xla.upstream import python
+
+#: A process ignores this one by default, so it cannot kill one that has no handler.
+SIGNAL = signal.SIGURG
+ANSWER_DEADLINE = 2.0
+_QUESTION = "stacks-wanted"
+
+_lock = threading.Lock()
+#: Those that are open. A process has one handler, which writes to the last one's file.
+_answerers: list["Answerer"] = []
+
+
+def _dump_file(folder: SharedFolder, pid: int) -> Path:
+    return folder.path / f"dump-{pid}"
+
+
+class Answerer:
+    """In a core's process."""
+
+    def __init__(self, folder: SharedFolder) -> None:
+        self._folder, self._answered = folder, folder.read(_QUESTION)
+        self._file = _dump_file(folder, os.getpid()).open("a")
+        with _lock:
+            _answerers.append(self)
+            _register()
+
+    def answer(self, is_compiling: bool) -> None:
+        if (question := self._folder.read(_QUESTION)) != self._answered:
+            self._answered = question
+            stacks = {
+                thread: [
+                    (one.f_code.co_filename, line or 0, one.f_code.co_name) for one, line in traceback.walk_stack(top)
+                ]
+                for thread, top in python.thread_frames().items()
+            }
+            self._folder.post(f"stacks-{os.getpid()}", [question, is_compiling, stacks], keep=False)
+
+    def close(self) -> None:
+        with _lock:
+            _answerers.remove(self)
+            _register()
+        self._file.close()
+
+
+def _register() -> None:
+    if not _answerers:
+        faulthandler.unregister(SIGNAL)
+    elif signal.getsignal(SIGNAL) == signal.SIG_DFL:  # else the script has a use for it
+        faulthandler.register(SIGNAL, _answerers[-1]._file)
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+    if _answerers:
+        _answerers.clear()
+        _register()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def ask(folder: SharedFolder, beats: list[Beat]) -> list[Sighting]:
+    """In the watchdog."""
+    question, pids = time.monotonic(), {beat.pid for beat in beats}
+    folder.post(_QUESTION, question, keep=False)
+
+    def answers() -> dict[int, Any]:
+        return {pid: note[1:] for pid in pids if (note := folder.read(f"stacks-{pid}")) and note[0] == question}
+
+    deadline.poll(lambda: len(answers()) == len(pids), ANSWER_DEADLINE)
+    found = answers()
+    found |= {pid: (False, _dump(_dump_file(folder, pid), pid)) for pid in pids - found.keys()}
+    stacks = [tuple(Frame(*frame) for frame in found[beat.pid][1].get(str(beat.thread), ())) for beat in beats]
+    return [
+        Sighting(beat.ordinal, beat.step, beat.position, stack, found[beat.pid][0])
+        for beat, stack in zip(beats, stacks, strict=True)
+    ]
+
+
+def _dump(file: Path, pid: int) -> dict[str, list[Frame]]:
+    text, sizes = "", [0]
+
+    def has_settled() -> bool:
+        sizes.append(file.stat().st_size)
+        return len(sizes) > 10 and sizes[-1] == sizes[-10] > 0
+
+    with contextlib.suppress(OSError):
+        os.truncate(file, 0)
+        os.kill(pid, SIGNAL)
+        deadline.poll(has_settled, ANSWER_DEADLINE)
+        text = file.read_text()
+    _, *parts = re.split(r"(?:Current thread|Thread) (0x[0-9a-f]+)", text)
+    return {
+        str(int(thread, 16)): [
+            Frame(name.encode().decode("unicode_escape"), int(line), function)
+            for name, line, function in re.findall(r'File "(.*)", line (\d+) in (.*)', frames)
+        ]
+        for thread, frames in zip(parts[::2], parts[1::2], strict=True)
+    }

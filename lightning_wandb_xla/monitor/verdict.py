@@ -1,0 +1,130 @@
+"""Says which core holds the job up, from each core's step and stack."""
+
+import collections
+import linecache
+import os
+import re
+import sysconfig
+from typing import NamedTuple
+
+MOST_FRAMES = 40
+_LIBRARIES = (
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    "<frozen",
+)
+_COMPILING = re.compile(r"/torch/_inductor/|/torch/_dynamo/(convert_frame|output_graph)|/triton/")
+_LOADING = re.compile(r"/torch/utils/data/|/parallel_loader\.py:next_item$")
+#: On XLA the host waits for its device in a sync or a read, and the device waits in the collective.
+_WAITING = re.compile(
+    r"/torch/distributed/|/torch_xla/(torch_xla|core/xla_model)\.py|/upstream/xla\w*\.py|:_engine_run_backward$"
+)
+#: These have no frame of their own.
+_READING = re.compile(r"\.(item|cpu|tolist|numpy|synchronize)\(")
+
+COMPILE, DATA, WAIT, OTHER = "compile", "data", "wait", "other"
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+
+class Sighting(NamedTuple):
+    ordinal: int
+    step: int
+    #: Which of two cores is ahead, also within a step.
+    position: int
+    #: Innermost first. Empty if the core's process did not answer.
+    stack: tuple[Frame, ...]
+    #: XLA is compiling a graph in the core's process.
+    is_compiling: bool = False
+
+    @property
+    def place(self) -> str:
+        """The innermost line of the user's own code."""
+        own = [frame for frame in self.stack if not frame.file.startswith(_LIBRARIES) and "-packages" not in frame.file]
+        return next((f"{os.path.basename(one.file)}:{one.line}" for one in (*own, *self.stack)), "an unknown line")
+
+    @property
+    def doing(self) -> str:
+        names = [f"{frame.file}:{frame.function}" for frame in self.stack]
+        is_waiting = bool(names) and bool(_WAITING.search(names[0]) or _READING.search(self.stack[0].source))
+        if (self.is_compiling and is_waiting) or any(map(_COMPILING.search, names)):
+            return COMPILE
+        return DATA if any(map(_LOADING.search, names)) else WAIT if is_waiting else OTHER
+
+
+def verdict(cores: list[Sighting], world: int) -> str:
+    """``world`` is the number of the job's cores on all hosts."""
+    if compiling := [core for core in cores if core.doing == COMPILE]:
+        return f"{_names(compiling)} {_verb(compiling)} compiling, {_where(compiling)}; a long compile is no hang"
+    suspects = _suspects(cores)
+    others = [core for core in cores if core not in suspects]
+    if not others:
+        elsewhere = len(cores) < world and cores[0].doing == WAIT
+        hint = "; the core that holds it up is on another host, or has left" if elsewhere else ""
+        return f"{_names(cores)} {_state(cores, world)}{hint}"
+    pronoun = "it" if len(suspects) == 1 else "they"
+    rest = f"the other {len(others)}" if len(others) > 1 else _names(others)
+    lead, is_waited_for = suspects[0].position - max(core.position for core in others), _all_wait(others)
+    if is_waited_for and (lead > 0 or (lead == 0 and _all_wait(suspects))):
+        charge = "may have skipped a collective"
+    else:
+        charge = f"{_verb(suspects)} behind"
+    return f"{_names(suspects)} {charge}: {pronoun} {_state(suspects, world)}; {rest} {_state(others, world)}"
+
+
+def _suspects(cores: list[Sighting]) -> list[Sighting]:
+    """Those that are furthest behind and wait for no one. If all wait, the fewest that do so in one place."""
+    if busy := [core for core in cores if core.doing != WAIT]:
+        first = min(core.position for core in busy)
+        return [core for core in busy if core.position == first]
+    groups = collections.defaultdict(list)
+    for core in cores:
+        groups[core.position, core.place].append(core)
+    return min(groups.values(), key=lambda group: (len(group), -group[0].position))
+
+
+def _all_wait(cores: list[Sighting]) -> bool:
+    return all(core.doing == WAIT for core in cores)
+
+
+def _names(cores: list[Sighting]) -> str:
+    return f"core{'s' * (len(cores) > 1)} {', '.join(str(core.ordinal) for core in cores)}"
+
+
+def _verb(cores: list[Sighting]) -> str:
+    return "is" if len(cores) == 1 else "are"
+
+
+def _where(cores: list[Sighting]) -> str:
+    first, last = min(core.step for core in cores), max(core.step for core in cores)
+    places = " and ".join(list(dict.fromkeys(core.place for core in cores))[:3])
+    return f"at step {first}, in {places}" if first == last else f"at steps {first} to {last}, in {places}"
+
+
+def _state(cores: list[Sighting], world: int) -> str:
+    wait = "waits" if len(cores) == 1 else "wait"
+    if _all_wait(cores):
+        return f"{wait} {'for its device' if world == 1 else 'in a collective'} {_where(cores)}"
+    if all(core.doing == DATA for core in cores):
+        return f"{wait} for the data loader {_where(cores)}"
+    return f"{_verb(cores)} {_where(cores)}"
+
+
+def report(cores: list[Sighting], world: int, when: str) -> str:
+    """The verdict is its first line."""
+    lines, groups = [verdict(cores, world), when], collections.defaultdict(list)
+    for core in cores:
+        groups[core.stack].append(core)
+    for stack, group in groups.items():
+        lines += ["", ", ".join(f"core {core.ordinal} at step {core.step}" for core in group)]
+        for frame in reversed(stack[:MOST_FRAMES]):
+            lines += [f'  File "{frame.file}", line {frame.line}, in {frame.function}', f"    {frame.source[:120]}"]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,112 @@
+"""The process that reports a host's stalls. It is a process, since a stuck core may hold the GIL.
+
+Guaranteed: a host has one at a time for each logger; it ends when its cores have; it never stops or changes the job;
+its reports are bounded in number and size. Not guaranteed: that a report reaches a run whose service is stuck.
+"""
+
+import fcntl
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from lightning_wandb_xla import deadline
+from lightning_wandb_xla.job import credentials
+from lightning_wandb_xla.job.folder import SharedFolder
+from lightning_wandb_xla.job.handle import Handle
+from lightning_wandb_xla.monitor import beats, stacks, verdict
+from lightning_wandb_xla.notices import Once, say
+from lightning_wandb_xla.run import opening, report
+from lightning_wandb_xla.upstream import wandb_run
+
+TICK = 0.25
+MOST_REPORTS, MOST_CHARACTERS = 5, 100_000
+#: How long the end of a run waits for a report that is on its way.
+DEADLINE = 15.0
+_PLAN, _REPORTS, _BUSY = "watchdog-plan", "stalls", "watchdog-busy"
+
+
+def prepare(folder: SharedFolder, timeout: float, host: int, key: str, init: dict[str, Any]) -> None:
+    """``key`` is the session's, under which the process's environment has the credentials."""
+    public = credentials.without({name: init[name] for name in init.keys() & opening.SHARED_WITH_COMPANION})
+    folder.post(_PLAN, [timeout, host, key, {**public, "settings": credentials.given_settings(public)}])
+
+
+def start_unless_running(folder: SharedFolder) -> subprocess.Popen[bytes] | None:
+    """It inherits a lock, which it holds until it exits."""
+    with (folder.path / "watchdog").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return None
+        # In a session of its own, so that it does not get the job's Ctrl-C.
+        return subprocess.Popen(
+            [sys.executable, "-m", __name__, folder.path],
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "WANDB_SILENT": "true"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            pass_fds=[lock.fileno()],
+            start_new_session=True,
+        )
+
+
+def wait_for_report(folder: SharedFolder) -> None:
+    deadline.poll(lambda: not folder.is_readable(_BUSY), DEADLINE)
+
+
+def has_reported(folder: SharedFolder) -> bool:
+    return folder.is_readable(_REPORTS)
+
+
+class _Watchdog:
+    def __init__(self, folder: SharedFolder) -> None:
+        self._folder, self._once = folder, Once()
+        self._timeout, self._host, key, init = folder.read(_PLAN)
+        self._init = credentials.received(key, init)
+        self._run: Any = None
+
+    def watch(self) -> None:
+        reported = None
+        while found := beats.read(self._folder.path):
+            moved_at = min(beat.moved_at for beat in found)
+            if (idle := time.monotonic() - moved_at) > self._timeout and moved_at != reported:
+                reported = moved_at
+                self._folder.post(_BUSY, keep=False)
+                with self._once.trying("report a stall"):
+                    self._report(found, idle)
+                self._folder.remove(_BUSY)
+            time.sleep(TICK)
+
+    def _report(self, found: list[beats.Beat], idle: float) -> None:
+        earlier = self._folder.read(_REPORTS) or []
+        if len(earlier) >= MOST_REPORTS:
+            return
+        when = f"No step had ended for {idle:.0f} s at {time.strftime('%Y-%m-%d %H:%M:%S %Z')}."
+        when += " This is the last report." * (len(earlier) + 1 == MOST_REPORTS)
+        cores = stacks.ask(self._folder, found)
+        text = credentials.hide(verdict.report(cores, found[0].world or len(found), when))[:MOST_CHARACTERS]
+        first_line = text.partition("\n")[0]
+        self._folder.post(_REPORTS, reports := [text, *earlier], keep=False)
+        say(f"Stalled: {first_line}. {when}")
+        task = deadline.start(lambda: self._show(first_line, "\n\n".join(reports)))
+        if deadline.wait(task, DEADLINE):
+            task.result()
+
+    def _show(self, first_line: str, text: str) -> None:
+        if handle := self._folder.read("run") or self._folder.read(opening.COMPANION):
+            self._run = self._run or opening.attach(Handle(*handle), None, self._init)
+            if self._run is not None:
+                report.show_stall(self._run, first_line, text)
+                wandb_run.acknowledge(self._run)
+        elif main := self._folder.read("told"):  # the run is on another host
+            run = opening.create_companion(Handle(*main), self._host, self._init, None, "stall")
+            report.show_stall(run, first_line, text)
+            run.finish()
+
+
+if __name__ == "__main__":
+    if Path(sys.argv[1], _PLAN).exists():  # else the job has already ended
+        _Watchdog(SharedFolder(sys.argv[1])).watch()
+    os._exit(0)  # wandb's exit handlers could wait for the server

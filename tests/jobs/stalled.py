@@ -1,0 +1,125 @@
+"""SETUP FAULT...: each fault stops one core until the test has seen its report and says ``go``."""
+
+import ctypes
+import os
+import sys
+import time
+
+import common
+import lightning as L
+import torch
+from common import note
+
+from lightning_wandb_xla import XlaSafeWandbLogger
+
+TIMEOUT = 3
+#: The step of each, in one job.
+STEPS = {"sleep": 2, "gil": 4, "skip": 7}
+
+
+def pause(name):
+    note(name, line=sys._getframe(1).f_lineno)
+    common.wait_for(name)
+
+
+def hold_the_gil():
+    os.mkfifo("gil")
+    pipe, read, byte = os.open("gil", os.O_RDWR), ctypes.PyDLL(None).read, ctypes.create_string_buffer(1)
+    note("gil", line=sys._getframe().f_lineno + 1)
+    read(pipe, byte, 1)
+
+
+class Model(common.Regression):
+    def has(self, fault):
+        return fault in faults and self.global_step == STEPS[fault] and self.global_rank == core_of(fault, self.trainer)
+
+    def training_step(self, batch):
+        if self.has("sleep"):
+            pause("sleep")
+        if self.has("gil"):
+            hold_the_gil()
+        if self.has("skip"):
+            pause("skip")
+        return super().training_step(batch)
+
+    def on_train_batch_end(self, outputs, batch, index):
+        if not self.has("skip"):
+            self.trainer.strategy.barrier()
+
+    def on_train_start(self):
+        self.logger.experiment.name = "renamed"
+
+
+def core_of(fault, trainer):
+    """The GIL is held in the writer's process, which then cannot report anything."""
+    return 0 if fault == "gil" else trainer.world_size - 1
+
+
+def with_fabric(fabric):
+    model = torch.nn.Linear(4, 1)
+    model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))
+    for step in range(4):
+        if (fabric.global_rank, step) == (1, 2):
+            pause("sleep")
+        fabric.backward(model(common.X.to(fabric.device)).sum())
+        optimizer.step()
+        fabric.log("tag", 100.0 * step, step)
+        fabric.barrier()
+
+
+def with_accelerate(index, tracker):
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(log_with=tracker, cpu=index is None)
+    accelerator.init_trackers("p")
+    model = torch.nn.Linear(4, 1)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+    for step in range(4):
+        if (accelerator.process_index, step) == (1, 2):
+            pause("sleep")
+        print(f"process {accelerator.process_index}")
+        accelerator.backward(model(common.X.to(accelerator.device)).sum())
+        optimizer.step()
+        accelerator.log({"tag": 100.0 * step}, step)
+        accelerator.wait_for_everyone()
+    accelerator.end_training()
+
+
+def compile_for_long(logger):
+    """A graph grows until its compile outlasts the timeout."""
+    import torch_xla
+
+    fabric = L.Fabric(accelerator="tpu", devices=1, loggers=logger)
+    fabric.launch()
+    model = torch.nn.Linear(4, 4)
+    model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))
+    for size in (200 * 2**power for power in range(8)):
+        x = torch.ones(4, 4).to("xla")
+        for i in range(size):
+            x = (x @ x).tanh().roll(i % 3 + 1, 0).cumsum(1)
+        optimizer.optimizer.step()
+        start = time.monotonic()
+        torch_xla.sync()
+        if time.monotonic() > start + 2:
+            return
+
+
+if __name__ == "__main__":
+    setup, *faults = sys.argv[1:]
+    if faults == ["compile"]:
+        compile_for_long(XlaSafeWandbLogger(stall_timeout=1))
+    elif faults == ["accelerate"]:
+        from lightning_wandb_xla.accelerate import XlaSafeWandbTracker
+
+        tracker = XlaSafeWandbTracker("p", stall_timeout=TIMEOUT, health=True)
+        if setup == "tpu":
+            sys.modules["torch_xla"].launch(with_accelerate, (tracker,), start_method="fork")
+        else:
+            with_accelerate(None, tracker)
+    elif faults == ["fabric"]:
+        logger = XlaSafeWandbLogger(stall_timeout=TIMEOUT, health=True)
+        fabric = L.Fabric(loggers=logger, **common.hardware(setup))
+        fabric.launch(with_fabric) if setup == "tpu" else (fabric.launch(), with_fabric(fabric))
+    else:
+        logger = XlaSafeWandbLogger(stall_timeout=TIMEOUT, tags=["mine"])
+        common.trainer(logger, setup, max_epochs=2, limit_val_batches=0).fit(Model())

@@ -1,0 +1,63 @@
+"""SETUP FAULT...: one ``fit`` of 16 steps for each fault, in a folder of its name."""
+
+import sys
+import time
+
+import common
+import torch
+from common import note
+
+from lightning_wandb_xla import XlaSafeWandbLogger
+
+DELAY = 0.2
+
+
+class Model(common.Regression):
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault
+
+    def training_step(self, batch, index):
+        x, y = batch
+        if self.fault == "straggler" and self.global_rank == 1:
+            time.sleep(DELAY)
+        if self.fault == "shapes":
+            x, y = x.repeat(self.global_step + 1, 1), y.repeat(self.global_step + 1, 1)
+        if self.fault == "fallback":
+            x = x * torch.unique(torch.ones_like(x))
+        if self.fault == "failing" and (self.global_step, self.global_rank) == (3, 1):
+            raise ValueError("only on core 1")
+        self.log("loss", self.loss((x, y)))
+        return super().training_step((x, y))
+
+    def on_train_batch_end(self, outputs, batch, index):
+        if self.fault == "reads":
+            outputs["loss"].item(), self.linear.weight.cpu()
+        if index == 2:
+            self.logger.experiment.log({"direct": 1})
+
+    def on_train_start(self):
+        print(f"out {self.global_rank}")
+        print(f"error {self.global_rank}", file=sys.stderr)
+
+    def collate(self, rows):
+        time.sleep(DELAY * (self.fault == "loader"))
+        return torch.utils.data.default_collate(rows)
+
+    def train_dataloader(self):
+        return self.loader(collate_fn=self.collate)
+
+    def val_dataloader(self):
+        return self.loader()
+
+
+if __name__ == "__main__":
+    setup, *faults = sys.argv[1:]
+    for fault in faults:
+        print(f"== {fault}")
+        on = {"health": True, "stall_timeout": 60} if fault != "off" else {}
+        try:
+            with XlaSafeWandbLogger(save_dir=fault, **on) as logger:
+                common.trainer(logger, setup, max_epochs=4).fit(Model(fault))
+        except Exception as error:
+            note("caught", error=error)

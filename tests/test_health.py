@@ -1,0 +1,113 @@
+"""``health=True``, on planted faults."""
+
+import re
+import statistics
+
+import common
+import pytest
+from harness import Job, without_times
+
+from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.monitor import logs
+from lightning_wandb_xla.testing import read_run
+
+KEYS = ["step_time", "input_wait", "slowest_core", "compiles", "cpu_fallbacks", "blocking_reads"]
+DELAY = 0.2
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    faults = ["off", "healthy", "straggler", "loader", "shapes", "fallback", "reads", "failing"]
+    return Job(tmp_path_factory.mktemp("job"), "unhealthy.py", "tpu", *faults, layout="2x1").wait()
+
+
+def values(run, key):
+    return [row[f"health/{key}"] for row in run.history if f"health/{key}" in row]
+
+
+def typical(job, fault, key):
+    return statistics.median_low(values(job.run(fault), key))
+
+
+def said(job, fault):
+    return re.findall(r"lightning_wandb_xla: (.*)", job.output.partition(f"== {fault}\n")[2].partition("== ")[0])
+
+
+def log_of(run, core):
+    assert f"logs/core-{core}.log" in run.files
+    return (run.path / f"files/logs/core-{core}.log").read_text()
+
+
+@pytest.mark.xla
+def test_a_healthy_job_raises_no_alarm_and_keeps_its_rows_and_steps(job):
+    off, run = job.run("off"), job.run("healthy")
+    own = [{key: row[key] for key in row if not key.startswith("health/")} for row in without_times(run.history)]
+    assert own == without_times(off.history) and (said(job, "healthy"), run.tags) == ([], [])
+    assert [len(values(run, key)) for key in KEYS] == [16] * 6 and not values(off, "step_time")
+    assert set(values(run, "blocking_reads")) == set(values(run, "cpu_fallbacks")) == {0}
+    assert len(set(values(run, "compiles")[8:])) == 1 and not any(name.startswith("logs/") for name in off.files)
+
+
+@pytest.mark.xla
+def test_a_slow_core_and_a_slow_loader_are_told_apart(job):
+    assert typical(job, "straggler", "slowest_core") == 1 and typical(job, "straggler", "input_wait") < DELAY / 4
+    assert statistics.mean(values(job.run("loader"), "input_wait")) > DELAY / 4
+    assert statistics.mean(values(job.run("loader"), "step_time")) > DELAY * 0.9
+    assert said(job, "straggler") == said(job, "loader") == []
+
+
+@pytest.mark.xla
+def test_shapes_that_change_get_one_warning_with_their_steps(job):
+    (warning,) = said(job, "shapes")
+    assert "recompiling: it did at steps 5, 6, 7, 8, 9, 10." in warning and "Pad each batch" in warning
+    assert values(job.run("shapes"), "compiles")[-1] >= 15
+
+
+@pytest.mark.xla
+def test_an_operation_that_falls_back_is_named_once(job):
+    (warning,) = said(job, "fallback")
+    assert warning.startswith("aten::_unique2 falls back to the CPU") and typical(job, "fallback", "cpu_fallbacks") == 1
+
+
+@pytest.mark.xla
+def test_the_scripts_own_reads_are_counted(job):
+    assert typical(job, "reads", "blocking_reads") == 2 and said(job, "reads") == []
+
+
+@pytest.mark.xla
+def test_an_error_on_another_core_reaches_the_run(job):
+    run = job.run("failing")
+    assert "out 1\nerror 1\n" in log_of(run, 1) and log_of(run, 1).endswith("ValueError: only on core 1\n")
+    assert "out 1" not in log_of(run, 0) and "out 0\nerror 0\n" in log_of(run, 0)
+
+
+@pytest.mark.xla
+def test_on_a_pod_each_host_keeps_its_threads_logs_and_its_health(tmp_path):
+    job = Job(tmp_path, "unhealthy.py", "tpu", "healthy", layout="1x2", hosts=2).wait()
+    main, other = job.run("host0"), job.run("host1")
+    for core, run in enumerate([main, main, other, other]):
+        assert re.findall(r"(?:out|error) \d", log_of(run, core)) == [f"out {core}", f"error {core}"]
+    assert len(values(main, "step_time")) == len(values(other, "step_time")) == 16 and job.warnings == []
+    assert set(values(other, "slowest_core")) <= {2, 3} and (other.group, other.exit_code) == (main.group, 0)
+
+
+def test_under_ddp(tmp_path):
+    job = Job(tmp_path, "unhealthy.py", "ddp_fork", "straggler", "failing").wait()
+    assert typical(job, "straggler", "slowest_core") == 1 and typical(job, "straggler", "step_time") > DELAY * 0.9
+    assert values(job.run("straggler"), "compiles") == []
+    assert log_of(job.run("failing"), 1).endswith("ValueError: only on core 1\n")
+
+
+def test_a_log_is_bounded_and_holds_no_key(here, monkeypatch):
+    class Talkative(common.Regression):
+        def on_train_start(self):
+            for line in range(2000):
+                print(f"line {line}")
+            print("\ra progress bar", end="")
+            print("5ec2e7" * 7)
+
+    monkeypatch.setattr(logs, "LIMIT", 1000)
+    with XlaSafeWandbLogger(health=True, settings={"api_key": "5ec2e7" * 7, "console": "off"}) as logger:
+        common.trainer(logger).fit(Talkative())
+    text = log_of(read_run(here), 0)
+    assert text.startswith("[earlier output was cut]\nline ") and "line 1999\n<hidden>\n" in text and len(text) <= 1000

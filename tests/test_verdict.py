@@ -1,0 +1,68 @@
+import pytest
+
+from lightning_wandb_xla.monitor import beats
+from lightning_wandb_xla.monitor.verdict import MOST_FRAMES, Frame, Sighting, report, verdict
+
+OWN = Frame("/home/me/train.py", 88, "step")
+BARRIER = Frame("/lib/site-packages/torch/distributed/distributed_c10d.py", 5, "barrier")
+BACKWARD = Frame("/lib/site-packages/torch/autograd/graph.py", 5, "_engine_run_backward")
+SYNC = Frame("/lib/site-packages/torch_xla/torch_xla.py", 5, "sync")
+LOADER = Frame("/lib/site-packages/torch/utils/data/dataloader.py", 5, "_next_data")
+INDUCTOR = Frame("/lib/site-packages/torch/_inductor/codecache.py", 5, "load")
+
+
+def at(ordinals, step, *frames, line=88, ahead=0, is_compiling=False):
+    return [Sighting(one, step, 3 * step + ahead, (*frames, OWN._replace(line=line)), is_compiling) for one in ordinals]
+
+
+@pytest.mark.parametrize(
+    ("cores", "world", "expected"),
+    [
+        (
+            at([3], 41) + at([0, 1, 2, 4, 5, 6, 7], 42, SYNC, line=90),
+            8,
+            "core 3 is behind: it is at step 41, in train.py:88; the other 7 wait in a collective at step 42, in",
+        ),
+        (at([0], 5, BACKWARD, ahead=1) + at([1], 5, LOADER), 2, "core 1 is behind: it waits for the data loader at"),
+        (at([0], 5, BARRIER) + at([1], 5, BACKWARD, line=9, ahead=1), 2, "core 1 may have skipped a collective: it wa"),
+        (at([0, 1], 5, BARRIER) + at([2], 6), 3, "core 2 may have skipped a collective: it is at step 6"),
+        (at([0, 1], 9, SYNC) + at([2], 5, SYNC, line=9), 3, "core 2 is behind: it waits in a collective at step 5"),
+        (
+            at([0], 5) + at([1], 50) + at([2], 52),
+            3,
+            "core 0 is behind: it is at step 5, in train.py:88; the other 2 are",
+        ),
+        (at([0], 5, SYNC), 1, "core 0 waits for its device at step 5, in train.py:88"),
+        (at([0, 1], 5, LOADER), 2, "cores 0, 1 wait for the data loader at step 5"),
+        (
+            at([0, 1], 5, SYNC),
+            4,
+            "cores 0, 1 wait in a collective at step 5, in train.py:88; the core that holds it up",
+        ),
+        (at([0], 5, SYNC, is_compiling=True) + at([1], 6, SYNC), 2, "core 0 is compiling, at step 5"),
+        (at([0], 5, is_compiling=True), 1, "core 0 is at step 5"),  # it is a sibling thread that compiles
+        (at([0], 0, INDUCTOR), 1, "core 0 is compiling, at step 0"),
+        ([Sighting(0, 5, 15, ())], 1, "core 0 is at step 5, in an unknown line"),
+    ],
+)
+def test_the_verdict(cores, world, expected):
+    assert verdict(cores, world).startswith(expected)
+
+
+def test_a_read_has_no_frame_and_is_known_by_its_line(tmp_path):
+    (script := tmp_path / "train.py").write_text("print(loss.item())\n")
+    assert verdict([Sighting(0, 1, 3, (Frame(str(script), 1, "main"),))], 1).startswith("core 0 waits for its device")
+
+
+def test_the_report_has_the_verdict_first_then_each_stack_once_and_of_bounded_depth():
+    cores = at([0, 2], 7, *[SYNC] * 100) + at([1], 6)
+    text = report(cores, 3, "When.")
+    assert text.splitlines()[:4] == [verdict(cores, 3), "When.", "", "core 0 at step 7, core 2 at step 7"]
+    assert text.count("in sync") == MOST_FRAMES and text.count("line 88, in step") == 1
+
+
+@pytest.mark.parametrize(
+    ("arrivals", "slowest"), [([(5, 1.0), (5, 2.0)], 1), ([(4, 1.0), (5, 2.0)], 0), ([(-1, 0)], None)]
+)
+def test_the_slowest_core_is_the_last_to_come_to_its_backward_pass(arrivals, slowest):
+    assert beats.slowest([beats.Beat(i, 0, 0, 2, 0, 0, 0.0, *one) for i, one in enumerate(arrivals)]) == slowest
