@@ -1,9 +1,10 @@
-"""Measures what a row costs the host, and how the time to compile ``watch`` grows. Writes ``calls.jsonl``."""
+"""Measures what a row and ``health`` cost the host, and how the time to compile ``watch`` grows. Writes ``calls.jsonl``."""
 
 import json
 import time
 from pathlib import Path
 
+import lightning as L
 import torch
 import wandb
 from lightning.pytorch.loggers import WandbLogger
@@ -32,6 +33,21 @@ def row_cost(kind):
     return 1e3 * cost / ROWS
 
 
+def step_cost(**options):
+    """The same for a tiny step that logs a row, with 30 ms of waiting in each."""
+    with XlaSafeWandbLogger(settings=wandb.Settings(silent=True), **options) as logger:
+        fabric, model = L.Fabric(accelerator="cpu", loggers=logger), torch.nn.Linear(1, 1)
+        _, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), lr=0))
+        for step, batch in enumerate(torch.utils.data.DataLoader(torch.ones(30 + ROWS // 2, 1))):
+            if step == 30:
+                start = time.process_time()
+            model(batch).backward()
+            optimizer.step()
+            fabric.log("loss", 0.5, step)
+            time.sleep(0.03)
+        return 1e3 * (time.process_time() - start) / (ROWS // 2)
+
+
 def compile_time(count):
     tensors = [torch.randn(SHAPES[i % len(SHAPES)]).to("xla") for i in range(count)]
     start = time.perf_counter()
@@ -42,5 +58,6 @@ def compile_time(count):
 if __name__ == "__main__":
     rounds = [[row_cost(kind) for kind in (None, WandbLogger, XlaSafeWandbLogger)] for _ in range(5)]
     costs = {"stock": [stock - idle for idle, stock, _ in rounds], "ours": [ours - idle for idle, _, ours in rounds]}
-    compile_time(1)  # for the start of the compiler
+    compile_time(1)  # it starts the compiler, and XLA's counters
+    costs["health"] = [step_cost(health=True, stall_timeout=600) - step_cost() for _ in range(5)]
     Path("calls.jsonl").write_text(json.dumps({**costs, "compile": [compile_time(10), compile_time(100)]}))

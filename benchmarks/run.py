@@ -24,6 +24,7 @@ SCRIPTS = {
     "csv": "With a CSVLogger",
     "fabric": "Fabric, fabric.log_dict",
     "many": "Ten times the metrics",
+    "health": "With health and stall_timeout",
     "watch": "With watch at every step",
     "sync_dist": "With sync_dist=True",
 }
@@ -102,6 +103,7 @@ def report_calls():
     (found,) = run("calls")
     (stock, ours), (few, many) = (median(found["stock"]), median(found["ours"])), found["compile"]
     print(f"A row costs the host: stock {stock:.2f} ms, ours {ours:.2f} ms, ratio {ours / stock:.2f}")
+    print(f"health and stall_timeout cost the host {median(found['health']):.2f} ms a step")
     print(f"watch compiles in {few:.1f} s for 10 tensors and {many:.1f} s for 100, ratio {many / few:.2f}")
 
 

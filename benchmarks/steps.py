@@ -101,6 +101,7 @@ def with_fabric(fabric, stopwatch):
 
 def take_turn(hardware, stopwatch, script, kind):
     options = {"settings": wandb.Settings(silent=True)}
+    options |= {"health": True, "stall_timeout": 600} if script == "health" else {}
     loggers = [] if kind == "none" else [(WandbLogger if kind == "stock" else XlaSafeWandbLogger)(**options)]
     loggers += [CSVLogger("csv")] if script == "csv" else []
     if script == "fabric":

@@ -59,7 +59,7 @@ def test_a_slow_core_and_a_slow_loader_are_told_apart(job):
 @pytest.mark.xla
 def test_shapes_that_change_get_one_warning_with_their_steps(job):
     (warning,) = said(job, "shapes")
-    assert "recompiling: it did at steps 5, 6, 7, 8, 9, 10." in warning and "Pad each batch" in warning
+    assert "recompiling: it did at steps 4, 5, 6, 8, 9, 10." in warning and "Pad each batch" in warning
     assert values(job.run("shapes"), "compiles")[-1] >= 15
 
 

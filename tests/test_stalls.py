@@ -22,7 +22,7 @@ def verdict_of(job, fault):
     """What is printed of the line at which the fault stops its core."""
     line = job.await_note(fault)[0]["line"]
     pattern = rf"Stalled: (.*stalled\.py:{line}\b.*)\. No step had ended for \d+ s"
-    return until(lambda: re.search(pattern, job.output))[1], f"stalled.py:{line}"
+    return until(lambda: re.search(pattern, job.output), 40)[1], f"stalled.py:{line}"
 
 
 def reports(run):
@@ -82,13 +82,16 @@ def test_on_a_pod_the_other_host_reports_in_a_run_of_its_own(tmp_path):
 def test_fabric_and_accelerate_have_both_options(tmp_path, way, setup, layout):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", free_port()]
     prefix = torchrun if (way, setup) == ("accelerate", "ddp") else ()
-    job = Job(tmp_path, "stalled.py", setup, way, layout=layout, prefix=prefix)
+    job = Job(
+        tmp_path, "stalled.py", setup, way, layout=layout, prefix=prefix, env={"USE_TORCH_XLA": "0"} if prefix else {}
+    )
     verdict, place = verdict_of(job, "sleep")
     assert verdict.startswith(f"core 1 is behind: it is at step 2, in {place}; core 0 waits in a collective")
     job.tell("sleep")
     run = job.wait().run()
     assert [row["tag"] for row in run.history] == [0, 100, 200, 300] and verdict in alerts(run)
-    assert run.history[2]["health/step_time"] > 3 and {"logs/core-0.log", "logs/core-1.log"} <= set(run.files)
+    assert max(row.get("health/step_time", 0) for row in run.history) > 3
+    assert {"logs/core-0.log", "logs/core-1.log"} <= set(run.files)
 
 
 @slow

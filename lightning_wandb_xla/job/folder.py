@@ -23,20 +23,26 @@ _to_remove: set[str] = set()
 os.register_at_fork(after_in_child=_to_remove.clear)
 
 
+def _status(pid: int) -> list[str]:
+    """The fields of Linux's ``stat`` file, from the state on. Empty elsewhere."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return []
+
+
 def process_name(pid: int) -> str:
     """Containers reuse process ids, and a killed job leaves its folders behind, so add the start time where known."""
-    try:
-        return f"{pid}.{Path(f'/proc/{pid}/stat').read_text().rpartition(')')[2].split()[19]}"
-    except OSError:
-        return str(pid)
+    return ".".join([str(pid), *_status(pid)[19:20]])
 
 
 def is_alive(pid: int) -> bool:
+    """A process that has died is not, even if its parent has yet to notice."""
     try:
         os.kill(pid, 0)
     except OSError:
         return False
-    return True
+    return _status(pid)[:1] != ["Z"]
 
 
 def launcher_is_alive(key: str) -> bool:

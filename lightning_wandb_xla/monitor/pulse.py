@@ -1,5 +1,6 @@
 """Follows one core's training loop: its steps, its waits for data and its backward passes. It reads no tensor."""
 
+import importlib
 import os
 import threading
 import time
@@ -13,7 +14,7 @@ from torch.optim import Optimizer
 from lightning_wandb_xla.metrics import steps
 from lightning_wandb_xla.monitor.beats import Beat, BeatFile
 from lightning_wandb_xla.ranks.cores import Core
-from lightning_wandb_xla.upstream import patches
+from lightning_wandb_xla.upstream import patches, xla
 
 #: By the thread that each follows.
 _pulses: dict[int, tuple["Pulse", ...]] = {}
@@ -32,6 +33,8 @@ class Pulse:
         _pulses[self.thread] = (*_pulses.get(self.thread, ()), self)
         steps.listen(self)
         patches.NEXT_BATCH.wrap(_next_batch)
+        if xla.runtime() is not None:
+            importlib.import_module(patches.NEXT_XLA_BATCH.modules[0])  # Lightning would, but only later
         patches.NEXT_XLA_BATCH.wrap(_next_batch)
         patches.BACKWARD.wrap(_backward)
 

@@ -146,7 +146,7 @@ def monitor(session: Session) -> None:
         if other is not session and not other.stages and other.parts.monitor.follows_this_thread():
             other.parts.monitor.stop()
     features, core = session.plan.features, session.core() or cores.ALONE
-    if features.monitors and not session.state.is_over:
+    if features.monitors and not session.state.is_over and session.folder.exists():
         if features.stall_timeout is not None:
             watchdog.prepare(session.folder, features.stall_timeout, core.host, session.key, session.plan.init)
         session.parts.monitor.start(core, features.stall_timeout is not None, features.health)

@@ -18,8 +18,8 @@ STEPS = {"sleep": 2, "gil": 4, "skip": 7}
 
 
 def pause(name):
-    note(name, line=sys._getframe(1).f_lineno)
-    common.wait_for(name)
+    note(name, line=sys._getframe().f_lineno + 1)
+    any(time.sleep(0.02) or os.path.exists(f"{os.environ['JOB_NOTES']}.{name}") for _ in range(5000))
 
 
 def hold_the_gil():
