@@ -21,7 +21,7 @@ $(VENV)/installed: setup.cfg
 demo: $(VENV)/installed
 	rm -rf build/demo && mkdir -p build/demo
 	cd build/demo && $(BIN)/python -m lightning_wandb_xla emulate --layout v3-8 ../../examples/train.py
-	$(BIN)/python examples/show_run.py build/demo
+	$(BIN)/python examples/show_run.py build/demo --picture build/demo/demo.png
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

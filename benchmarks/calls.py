@@ -1,4 +1,4 @@
-"""Measures what a row and ``health`` cost the host, and how the time to compile ``watch`` grows. Writes ``calls.jsonl``."""
+"""Measures the host's cost of a row and of ``health``, and the time to compile ``watch``. Writes ``calls.jsonl``."""
 
 import json
 import time

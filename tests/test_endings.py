@@ -130,6 +130,15 @@ def test_sigterm_with_the_default_action(tmp_path, server, setup, layout, cores,
     assert run.preempted and run.exit_code == 143 and run.series("tag") == common.tags(2) and len(run.artifacts) == 1
 
 
+def test_a_trial_that_its_agent_stops_is_not_marked_for_another_try(tmp_path, server):
+    env = {**server.env, "WANDB_SWEEP_ID": "sweep", "WANDB_RUN_ID": "trial"}
+    script = (
+        "import os, time, lightning_wandb_xla as x; x.XlaSafeWandbLogger(); os.kill(os.getpid(), 15); time.sleep(99)"
+    )
+    Job(tmp_path, script, prefix=["-c"], env=env).wait(-signal.SIGTERM)
+    assert [(run.sweep, run.exit_code, run.preempted) for run in server.runs] == [("sweep", 143, False)]
+
+
 def test_sigterm_leaves_lightnings_graceful_stop_alone(tmp_path):
     job = fit(tmp_path, "cpu", None, "--fault", "pause")
     job.await_note("paused")

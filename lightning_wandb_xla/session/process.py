@@ -10,6 +10,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 from lightning_wandb_xla import deadline
 from lightning_wandb_xla.job import credentials, failures, folder, signals
@@ -200,8 +201,14 @@ def _flush_on_sigterm() -> None:
     for session in list(sessions):
         # Workers only flush: launchers also send them SIGTERM when a sibling has failed.
         if session.state.ends_here and not failures.any_raised(session.folder) and session.open_if_created():
-            session.parts.call("mark the run as preempted", lambda run: run.mark_preempting())
+            session.parts.call("mark the run as preempted", _mark_as_preempted)
         session.parts.flush()
+
+
+def _mark_as_preempted(run: Any) -> None:
+    """An agent sends SIGTERM to stop a trial early, and W&B would queue a preempted one again."""
+    if not run.sweep_id:
+        run.mark_preempting()
 
 
 def _finish_on_sigterm() -> None:
