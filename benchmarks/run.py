@@ -29,7 +29,7 @@ SCRIPTS = {
     "sync_dist": "With sync_dist=True",
 }
 #: For each device time in milliseconds, the rounds and the timed steps of a turn.
-PLANS = {30: (5, 40), 100: (3, 20)}
+PLANS = {30: (3, 40), 100: (3, 15)}
 
 
 def run(script, *args, layout="1x1", ms=0):

@@ -111,7 +111,7 @@ def take_turn(hardware, stopwatch, script, kind):
         quiet = {"enable_model_summary": False, "enable_checkpointing": False, **bar}
         trainer = L.Trainer(logger=loggers, max_epochs=1, log_every_n_steps=1, **quiet, **hardware)
         batches = BATCH.expand((WARM_UP + stopwatch.steps + 1) * trainer.num_devices, -1, -1)
-        trainer.fit(Module(script, stopwatch), DataLoader(batches, collate_fn=lambda batch: batch[0]))
+        trainer.fit(Module(script, stopwatch), DataLoader(batches, batch_size=None))
     wandb.finish()
 
 

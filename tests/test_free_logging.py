@@ -7,6 +7,7 @@ pytestmark = pytest.mark.xla
 STEPS = 2
 #: The transfers a step of the writer and of the other core.
 FREE = {"plain": [1, 0], "tqdm": [1, 0], "rich": [1, 0], "tqdm+csv": [1, 1], "fabric": [1, 0], "fabric+csv": [1, 1]}
+FREE["fabric-pending"] = [1, 0]
 UNDEFERRED = ["tqdm+csv-undeferred", "fabric+csv-undeferred"]
 
 
@@ -16,7 +17,7 @@ def by_core(job, kind):
 
 @pytest.fixture(scope="module")
 def counted(tmp_path_factory):
-    scenarios = ["none", "fabric-none", *FREE, *UNDEFERRED]
+    scenarios = ["none", "fabric-none", "fabric-alone", *FREE, *UNDEFERRED]
     return Job(tmp_path_factory.mktemp("job"), "free_logging.py", *scenarios, layout="2x1").wait()
 
 
@@ -26,7 +27,15 @@ def test_no_blocking_read_no_added_graph_and_one_transfer_at_most(counted, scena
     assert (base["transfers"], base["executions"], len(base["graphs"])) == (0, STEPS, STEPS)
     for note, transfers in zip(by_core(counted, scenario), FREE[scenario], strict=True):
         assert (note["blocking"], note["transfers"], note["compiles"]) == (0, transfers * STEPS, 0)
-        assert (note["executions"], note["graphs"]) == (STEPS, base["graphs"])
+        assert (note["executions"], note["graphs"]) == (STEPS, by_core(counted, scenario)[0]["graphs"])
+        assert note["graphs"] == base["graphs"] or "pending" in scenario
+
+
+def test_fabric_log_under_a_rank_check_leaves_the_training_graph_alone(counted):
+    (base, _), (writer, other) = (by_core(counted, name) for name in ("fabric-none", "fabric-alone"))
+    assert other["graphs"] == base["graphs"] == writer["graphs"][1::2] and writer["blocking"] == 0
+    rows = [[row["m0"] for row in counted.run(name).history] for name in ("fabric-alone", "fabric-pending")]
+    assert rows[0] == rows[1] == pytest.approx([row["m0"] + 3 for row in counted.run("fabric").history])
 
 
 @pytest.mark.parametrize("scenario", UNDEFERRED)
@@ -69,7 +78,7 @@ def test_callbacks_and_the_epochs_end_see_exact_values_on_every_core(job, reads)
 
 def test_the_bar_is_one_step_behind(job):
     then, now = (by_core(job, f"bar {name}")[0]["shown"][:4] for name in ("at-once", "prompt"))
-    assert [[shown.get("tag") for shown in one] for one in (then, now)] == [[0, 100, 200, 300], [None, 0, 100, 200]]
+    assert [[shown.get("tag") for shown in one] for one in (then, now)] == [[0, 100, 200, 300], [0, 0, 100, 200]]
 
 
 def test_fabric_refuses_what_it_did_and_a_failure_loses_no_row(job):

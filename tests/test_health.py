@@ -5,7 +5,9 @@ import statistics
 
 import common
 import pytest
+import rich
 from harness import Job, without_times
+from lightning.pytorch.callbacks import LambdaCallback, RichProgressBar
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.monitor import logs
@@ -96,6 +98,15 @@ def test_under_ddp(tmp_path):
     assert typical(job, "straggler", "slowest_core") == 1 and typical(job, "straggler", "step_time") > DELAY * 0.9
     assert values(job.run("straggler"), "compiles") == []
     assert log_of(job.run("failing"), 1).endswith("ValueError: only on core 1\n")
+
+
+def test_a_log_has_what_is_printed_beside_a_rich_bar_on_a_terminal(here, monkeypatch):
+    monkeypatch.setattr(rich, "_console", None)
+    bar = RichProgressBar(console_kwargs={"force_terminal": True, "force_interactive": True})
+    talk = LambdaCallback(on_train_batch_end=lambda trainer, *args: print(f"step {trainer.global_step}"))
+    with XlaSafeWandbLogger(health=True) as logger:
+        common.trainer(logger, callbacks=[bar, talk], enable_progress_bar=True).fit(common.Regression())
+    assert re.findall(r"step \d", log_of(read_run(here), 0)) == [f"step {step}" for step in range(1, 5)]
 
 
 def test_a_log_is_bounded_and_holds_no_key(here, monkeypatch):

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import threading
 import tracemalloc
@@ -50,6 +51,26 @@ def test_a_new_step_waits_for_the_rows_of_the_step_before_last(here):
         assert sent == []
         logger.log_metrics({}, 2)
         assert sent == ["row"]
+
+
+def test_quick_jobs_that_are_due_at_once_run_together_and_are_done_only_after_that():
+    done, gate = [], threading.Event()
+
+    @contextlib.contextmanager
+    def together():
+        done.append("(")
+        yield
+        done.append(f") with {box.waiting_rows} waiting")
+
+    box = sender.Sender(lambda cause, rows: done.append(cause) if rows else None, together)
+    box.put(gate.wait, rows=0)
+    for name in ("a", "b", "slow", "c"):
+        box.put(functools.partial(done.append, name), is_quick=name != "slow")
+    gate.set()
+    assert box.flush() and done == ["(", "a", "b", ") with 4 waiting", "slow", "c"]
+    box.put((alone := threading.Event()).set, is_quick=True)
+    assert alone.wait(60)
+    box.close()
 
 
 def test_our_own_rows_do_not_move_the_axis_of_a_direct_row():

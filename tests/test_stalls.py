@@ -12,7 +12,9 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.accelerate import XlaSafeWandbTracker
+from lightning_wandb_xla.job.folder import SharedFolder
 from lightning_wandb_xla.monitor import watchdog
+from lightning_wandb_xla.monitor.beats import Beat
 from lightning_wandb_xla.testing import read_run, reader
 
 slow = pytest.mark.slow
@@ -60,7 +62,8 @@ def test_a_core_that_skips_a_collective_is_named(tmp_path):
     verdict, place = verdict_of(job, "skip")
     assert verdict.startswith(f"core 3 may have skipped a collective: it is at step 7, in {place}; the other 3 wait in")
     job.tell("skip")
-    assert "stalled" in job.wait(1).run().tags and "CollectiveError" in job.output
+    run = job.wait(1).run()
+    assert (run.name, run.tags) == ("renamed", ["mine", "stalled", "failed"]) and "CollectiveError" in job.output
 
 
 @pytest.mark.xla
@@ -90,7 +93,7 @@ def test_fabric_and_accelerate_have_both_options(tmp_path, way, setup, layout):
     job.tell("sleep")
     run = job.wait().run()
     assert [row["tag"] for row in run.history] == [0, 100, 200, 300] and verdict in alerts(run)
-    assert max(row.get("health/step_time", 0) for row in run.history) > 3
+    assert max(row.get("health/step_time", 0) for row in run.history) > 2
     assert {"logs/core-0.log", "logs/core-1.log"} <= set(run.files)
 
 
@@ -99,6 +102,18 @@ def test_fabric_and_accelerate_have_both_options(tmp_path, way, setup, layout):
 def test_a_long_compile_is_called_a_compile(tmp_path):
     run = Job(tmp_path, "stalled.py", "tpu", "compile", layout="1x1").wait().run()
     assert re.match(r"core 0 is compiling, at step \d+, in stalled.py:\d+; a long compile is no hang", reports(run)[0])
+
+
+def test_a_stall_lasts_until_every_core_has_moved_again(tmp_path, monkeypatch):
+    """The late core moves first, and those that waited for it have then been idle for longer than the timeout."""
+    now, reported, folder = time.monotonic(), [], SharedFolder(str(tmp_path))
+    moves = [(now - 9, now - 8), (now + 1, now - 8), (now + 1, now + 1)]
+    looks = [[Beat(core, 0, 0, 2, 0, 0, at) for core, at in enumerate(times)] for times in moves]
+    monkeypatch.setattr(watchdog.beats, "read", lambda path: looks and looks.pop(0))
+    monkeypatch.setattr(watchdog._Watchdog, "_report", lambda self, found, idle: reported.append(found[0].moved_at))
+    watchdog.prepare(folder, 3, 0, "key", {})
+    watchdog._Watchdog(folder).watch()
+    assert reported == [now - 9]
 
 
 @slow

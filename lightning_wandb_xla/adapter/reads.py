@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_wandb_xla.adapter.holder import ours
-from lightning_wandb_xla.metrics import relay
+from lightning_wandb_xla.metrics import deferred, relay
 from lightning_wandb_xla.metrics.bar import Bar
 from lightning_wandb_xla.metrics.numbers import Numbers, can_wait
 from lightning_wandb_xla.ranks.cores import ALONE
@@ -97,36 +97,45 @@ def _trainer_log(original: Any, connector: Any, metrics: dict[str, Any], step: i
     has_per_core = any(logger._session.plan.features.per_core for logger in mine)
     own = lightning_metrics.unsynced_values(connector) if has_per_core else ()
     with thread.having("unsynced", {name: value for name, value in own if name in metrics and name != "step"}):
-        if not _may_put_off(loggers, metrics):
+        if not _may_put_off(loggers):
             return original(connector, metrics, step)
         row, row_step = lightning_metrics.take_row(connector, metrics, step)
         row = {**row, "step": row_step} if isinstance(row_step, Tensor) else row
         _put_off(loggers, row, functools.partial(log, row_step))
+    if not lightning_metrics.is_in_epoch(connector):  # the hooks that follow may read another logger's file
+        relay.of_this_core().deliver(wait=True)
 
 
 def _fabric_log(original: Any, fabric: Any, metrics: Mapping[str, Any], step: int | None = None) -> None:
     is_flat = isinstance(metrics, Mapping) and all(map(_is_scalar, metrics.values()))
-    if not is_flat or not _may_put_off(fabric.loggers, metrics):
+    if not is_flat or not _may_put_off(fabric.loggers):
         return original(fabric, metrics, step)
-    _put_off(fabric.loggers, dict(metrics), lambda logger, row: logger.log_metrics(metrics=row, step=step))
+    row, session = dict(metrics), ours(fabric.loggers)[0]._session
+    # Fabric's own read is safe under a rank check. To hold a pending tensor would change that core's next graph.
+    is_pending = fabric.world_size > 1 and not all(xla.is_computed(one) for one in row.values() if can_wait(one))
+    if is_pending and not session.parts.pending_keys.all_log(fabric.global_rank, row):
+        row = _computed(row)
+    _put_off(fabric.loggers, row, lambda logger, row: logger.log_metrics(metrics=row, step=step))
 
 
 def _is_scalar(value: object) -> bool:
     return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Number | str | None)
 
 
+def _computed(row: dict[str, Any]) -> dict[str, Any]:
+    keys = [key for key, value in row.items() if can_wait(value)]
+    return {**row, **dict(zip(keys, deferred.computed([row[key] for key in keys]), strict=True))}
+
+
 def _want_numbers(loggers: list[Any]) -> list[Any]:
     return [logger for logger in loggers if not (ours([logger]) and logger._takes_tensors())]
 
 
-def _may_put_off(loggers: list[Any], metrics: Mapping[str, Any]) -> bool:
+def _may_put_off(loggers: list[Any]) -> bool:
     if _deferring(loggers) is None:
         return False
     if not (others := _want_numbers(loggers)):
         return True
-    # One core alone may call their `save`, and could then not compute a pending value for them.
-    if not all(xla.is_computed(value) for value in metrics.values() if can_wait(value)):
-        return False
     if any(logger._session.plan.features.per_core for logger in ours(others)):  # their own values would be gone by then
         return False
     return all(
@@ -143,6 +152,7 @@ def _put_off(loggers: list[Any], row: dict[str, Any], log: Callable[[Any, dict[s
             log(logger, numbers)
 
     if others := _want_numbers(loggers):
+        row = _computed(row)  # one core alone may call their `save`, and must not have to run a graph for it
         numbers = Numbers(row)  # before our own row, whose transfer then brings these along
         ours(loggers)[0]._session.recorder.read_soon(numbers)
     for logger in loggers:
@@ -186,7 +196,11 @@ def _step_metrics(original: Any, connector: Any) -> dict[str, Any]:
     if thread.leaves_bar is not None or not _puts_off_bar(connector):
         return original(connector)
     with thread.having("leaves_bar", True):
-        return {**original(connector), "pbar": {}}
+        metrics = original(connector)
+    # Each key's first value is read at once, on every core, since a custom bar may count on having the key.
+    shown = lightning_metrics.shown(connector)
+    shown.update({key: value.item() for key, value in metrics["pbar"].items() if key not in shown})
+    return {**metrics, "pbar": {}}
 
 
 def _batch_end(original: Any, connector: Any) -> None:
@@ -206,12 +220,14 @@ def _batch_end(original: Any, connector: Any) -> None:
 def _bar_metrics(original: Any, connector: Any) -> dict[str, Any]:
     """A bar gets what has been read. Any other caller gets this step's values, as it would without us."""
     if (bar := _bars.get(connector)) is not None:
-        lightning_metrics.show(connector, bar.arrived())
-    with thread.having("leaves_bar", None if lightning_metrics.is_called_by_a_bar() else False):
+        lightning_metrics.shown(connector).update(bar.arrived())
+    is_for_bar = lightning_metrics.is_called_by(connector.trainer.progress_bar_callback)
+    with thread.having("leaves_bar", None if is_for_bar else False):
         return original(connector)
 
 
 def _epoch_end(original: Any, connector: Any) -> None:
     if (bar := _bars.pop(connector, None)) is not None:
-        lightning_metrics.show(connector, bar.last())
+        lightning_metrics.shown(connector).update(bar.last())
+    relay.of_this_core().deliver(wait=True)
     original(connector)

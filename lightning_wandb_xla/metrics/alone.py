@@ -4,9 +4,12 @@ A collective could tell, but would itself hang. So each core notes the keys in t
 compares.
 """
 
+import collections
 import time
+import zlib
 from collections.abc import Iterable
 
+from lightning_wandb_xla import deadline
 from lightning_wandb_xla.job.folder import SharedFolder
 from lightning_wandb_xla.notices import Once
 from lightning_wandb_xla.ranks import cores
@@ -15,12 +18,34 @@ from lightning_wandb_xla.upstream import xla
 #: How far one core may be ahead of the others, in seconds.
 LEAD = 30.0
 _MOST_KEYS = 200
+#: By a key's third call, a step's collective has shown that each core that logs it has made its first.
+_DECIDING_CALL = 3
+_DECISION_DEADLINE = 5.0
 
 
 class PendingKeys:
     def __init__(self, folder: SharedFolder, once: Once) -> None:
         self._folder, self._once = folder, once
         self._since: dict[int, dict[str, float]] = {}
+        self._calls: collections.Counter[tuple[int, str]] = collections.Counter()
+        self._logged_by_all: set[tuple[int, str]] = set()
+
+    def all_log(self, ordinal: int, keys: Iterable[object]) -> bool:
+        """Whether every core is known to log these keys. For all cores of a host, it turns true at the same call."""
+        name = f"keys-{zlib.crc32(ascii(sorted(map(str, keys))).encode())}"
+        if cores.thread_core() is None or ((ordinal, name) not in self._calls and len(self._calls) >= _MOST_KEYS):
+            return False
+        self._calls[ordinal, name] += 1
+        if (call := self._calls[ordinal, name]) == 1:
+            self._folder.post(f"{name}-{ordinal}")
+        elif call == _DECIDING_CALL:
+            xla.wait_for_device()
+            if self._folder.claim(f"deciding-{name}"):
+                loggers = self._folder.read_all(f"{name}-")
+                self._folder.post(f"decided-{name}", [len(loggers) == xla.runtime().local_device_count()])
+            if deadline.poll(lambda: self._folder.read(f"decided-{name}"), _DECISION_DEADLINE) == [True]:
+                self._logged_by_all.add((ordinal, name))
+        return (ordinal, name) in self._logged_by_all
 
     def note(self, ordinal: int, keys: Iterable[str]) -> None:
         since = self._since.setdefault(ordinal, {})

@@ -127,6 +127,14 @@ def _before_sync() -> Tensor | None:
     return unread
 
 
+def computed(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Start the pending ones' graph, as a read would, but do not wait for it. The next sync then leaves them out."""
+    values = [torch.current_value(tensor.detach()) for tensor in tensors]
+    if pending := [value for value in values if not xla.is_computed(value)]:
+        xla.compute(pending)
+    return values
+
+
 class Peek:
     """An XLA tensor to look at after the next sync. Without ``hold``, it does not change what that sync computes."""
 

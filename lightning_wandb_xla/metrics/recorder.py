@@ -56,7 +56,7 @@ class Recorder:
             self._keep_pace(row.data.get(STEP, row.step))
         if own is None and not self._backlogs and PLAIN.issuperset(map(type, row.data.values())):
             if sink is not None:
-                self._sender.put(functools.partial(sink.add, row), may_linger=True)
+                self._sender.put(functools.partial(sink.add, row), is_quick=True)
             return
         defer, tensors = self.defers(), list[Tensor]()
         main = values.split(row.data, tensors, defer, sink)

@@ -1,6 +1,7 @@
 """Keeps what each core prints, first in the shared folder and from there in the run's files."""
 
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from lightning_wandb_xla.job import credentials
 from lightning_wandb_xla.upstream import patches, wandb_run
+from lightning_wandb_xla.upstream.patching import Override
 
 #: A log that grows past this many bytes is cut to its last half.
 LIMIT = 1 << 20
@@ -37,27 +39,38 @@ class Tee:
 
     def __init__(self, log_of_caller: Callable[[], CoreLog | None]) -> None:
         self._log_of_caller, self._pid = log_of_caller, os.getpid()
-        self._overrides = []
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(
-                AttributeError, TypeError
-            ):  # there may be no stream, or one that cannot be changed
-                self._overrides.append(patches.CONSOLE.on(stream, self._writer(stream.write)))
+        self._overrides: dict[int, Override] = {}
+        self._lock, self._writers = threading.RLock(), set[int]()
+        self._follow_streams()
 
-    def _writer(self, original: Callable[[str], int]) -> Callable[[str], int]:
-        def write(text: str) -> int:
+    def _follow_streams(self) -> None:
+        """Rich's progress bar puts streams of its own in their place, and then writes to the old ones."""
+        for stream in (sys.stdout, sys.stderr):
+            # There may be no stream, or one that cannot be changed.
+            with self._lock, contextlib.suppress(AttributeError, TypeError):
+                if id(stream) not in self._overrides and os.getpid() == self._pid:
+                    write = functools.partial(self._write, stream.write)
+                    self._overrides[id(stream)] = patches.CONSOLE.on(stream, write)
+
+    def _write(self, original: Callable[[str], int], text: str) -> int:
+        if os.getpid() != self._pid or threading.get_ident() in self._writers:
+            return original(text)
+        self._writers.add(threading.get_ident())  # a stream may pass the text on to another that we follow
+        try:
             written = original(text)
+            self._follow_streams()
             # A progress bar draws itself again after a carriage return, and would fill the log.
-            is_kept = self._overrides and os.getpid() == self._pid and isinstance(text, str) and text[:1] != "\r"
-            if is_kept and (log := self._log_of_caller()) is not None:
+            if isinstance(text, str) and text[:1] != "\r" and (log := self._log_of_caller()) is not None:
                 log.write(text)
             return written
-
-        return write
+        finally:
+            self._writers.discard(threading.get_ident())
 
     def stop(self) -> None:
-        while self._overrides:
-            self._overrides.pop().undo()
+        with self._lock:
+            self._pid = -1
+            while self._overrides:
+                self._overrides.popitem()[1].undo()
 
 
 def changed(folder: Path, run_folder: str) -> list[Path]:

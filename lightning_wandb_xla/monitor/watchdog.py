@@ -19,6 +19,7 @@ from lightning_wandb_xla.job.handle import Handle
 from lightning_wandb_xla.monitor import beats, stacks, verdict
 from lightning_wandb_xla.notices import Once, say
 from lightning_wandb_xla.run import opening, report
+from lightning_wandb_xla.run.labels import Labels
 from lightning_wandb_xla.upstream import wandb_run
 
 TICK = 0.25
@@ -44,7 +45,7 @@ def start_unless_running(folder: SharedFolder) -> subprocess.Popen[bytes] | None
         # In a session of its own, so that it does not get the job's Ctrl-C.
         return subprocess.Popen(
             [sys.executable, "-m", __name__, folder.path],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "WANDB_SILENT": "true"},
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path)), "WANDB_SILENT": "true"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=[lock.fileno()],
@@ -56,10 +57,6 @@ def wait_for_report(folder: SharedFolder) -> None:
     deadline.poll(lambda: not folder.is_readable(_BUSY), DEADLINE)
 
 
-def has_reported(folder: SharedFolder) -> bool:
-    return folder.is_readable(_REPORTS)
-
-
 class _Watchdog:
     def __init__(self, folder: SharedFolder) -> None:
         self._folder, self._once = folder, Once()
@@ -68,11 +65,11 @@ class _Watchdog:
         self._run: Any = None
 
     def watch(self) -> None:
-        reported = None
+        reported_at = 0.0  # a stall lasts until every core has moved again
         while found := beats.read(self._folder.path):
             moved_at = min(beat.moved_at for beat in found)
-            if (idle := time.monotonic() - moved_at) > self._timeout and moved_at != reported:
-                reported = moved_at
+            if (idle := time.monotonic() - moved_at) > self._timeout and moved_at > reported_at:
+                reported_at = time.monotonic()
                 self._folder.post(_BUSY, keep=False)
                 with self._once.trying("report a stall"):
                     self._report(found, idle)
@@ -98,7 +95,9 @@ class _Watchdog:
         if handle := self._folder.read("run") or self._folder.read(opening.COMPANION):
             self._run = self._run or opening.attach(Handle(*handle), None, self._init)
             if self._run is not None:
+                labels = Labels(self._folder, self._run)
                 report.show_stall(self._run, first_line, text)
+                labels.exchange()
                 wandb_run.acknowledge(self._run)
         elif main := self._folder.read("told"):  # the run is on another host
             run = opening.create_companion(Handle(*main), self._host, self._init, None, "stall")

@@ -5,8 +5,9 @@ the service has died; each row that cannot be sent is counted, and its numbers a
 rows that the service had taken but not yet written when it died.
 """
 
+import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
@@ -41,6 +42,7 @@ class Connection:
         self._fault = _DIED if folder.has("dead") else None
         self._history, self._once = History(self._write), Once()
         self._overdue: Future[None] | None = None  # a question that the service has not answered in time
+        self._unconfirmed: list[dict[str, Any]] | None = None  # the rows so far, inside `together`
         self._overrides: list[Override] = []
         self._stop_console: Callable[[], None] | None = None
         self._may_capture = handle.console != "off"
@@ -69,6 +71,20 @@ class Connection:
         """On the sender's thread: our own rows that were waiting for the user's next."""
         self._history.flush()
 
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """On the sender's thread: the block's rows go to the service in one hand-over. It raises nothing."""
+        self._unconfirmed = []
+        try:
+            with wandb_run.sent_together(self.run):
+                yield
+        except Exception:
+            self._fail(_DIED)
+            for data in self._unconfirmed:
+                self._keep(data)
+        finally:
+            self._unconfirmed = None
+
     def freeze(self, key: str, value: Any) -> dict[str, Any]:
         """The value as plain data, so that the user may change or delete it now. Empty if wandb cannot take it."""
         if not self.is_live:
@@ -91,9 +107,14 @@ class Connection:
             except (TypeError, ValueError):  # a plain value's key can be wrong too
                 wandb_run.log(self.run, self._with_good_keys(data), step, commit)
         if self._fault is not None:  # perhaps found out just now, by this very row
-            self._losses.add(self._fault, warn=False)
-            with self._once.trying("keep the rows that cannot be sent"), self._unsent.open("a") as file:
-                file.write(json.dumps({str(k): v for k, v in data.items() if type(v) in PLAIN}) + "\n")
+            self._keep(data)
+        elif self._unconfirmed is not None:
+            self._unconfirmed.append(data)
+
+    def _keep(self, data: dict[str, Any]) -> None:
+        self._losses.add(self._fault or _DIED, warn=False)
+        with self._once.trying("keep the rows that cannot be sent"), self._unsent.open("a") as file:
+            file.write(json.dumps({str(k): v for k, v in data.items() if type(v) in PLAIN}) + "\n")
 
     def _with_good_keys(self, data: dict[Any, Any]) -> dict[str, Any]:
         good = {}

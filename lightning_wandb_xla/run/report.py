@@ -22,13 +22,9 @@ def show(run: wandb_run.Run, failures: list[list[str]]) -> None:
 
 def show_stall(run: wandb_run.Run, verdict: str, reports: str) -> None:
     _save(run, "stall.txt", reports)
-    tag_as_stalled(run)
-    run.alert("The job has stalled", verdict[:4000], level="WARN", wait_duration=0)
-
-
-def tag_as_stalled(run: wandb_run.Run) -> None:
     if STALLED not in (run.tags or ()):
         run.tags = (*(run.tags or ()), STALLED)
+    run.alert("The job has stalled", verdict[:4000], level="WARN", wait_duration=0)
 
 
 def _save(run: wandb_run.Run, name: str, text: str) -> None:

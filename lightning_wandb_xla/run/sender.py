@@ -6,9 +6,12 @@ child.
 """
 
 import collections
+import itertools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 from lightning_wandb_xla import deadline
 
@@ -16,18 +19,27 @@ LIMIT = 10_000
 #: How long a caller waits while no job ends.
 DEADLINE = 30.0
 PACE_DEADLINE = 2.0
-#: The longest that a job lingers.
+#: The longest that a quick job lingers.
 LINGER = 0.5
+_MOST_TOGETHER = 50
 
 Job = Callable[[], None]
 
 
-class Sender:
-    """``lose(cause, rows)`` hears of each loss."""
+class _Queued(NamedTuple):
+    job: Job
+    rows: int
+    is_quick: bool
 
-    def __init__(self, lose: Callable[[str, int], None]) -> None:
-        self._lose = lose
-        self._jobs: collections.deque[tuple[Job, int]] = collections.deque()  # the first is being done
+
+class Sender:
+    """``lose(cause, rows)`` hears of each loss. Quick jobs that are due at once run inside one ``together()``."""
+
+    def __init__(
+        self, lose: Callable[[str, int], None], together: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> None:
+        self._lose, self._together = lose, together
+        self._jobs: collections.deque[_Queued] = collections.deque()  # the first are being done
         lock = threading.RLock()
         self._progress, self._arrival = threading.Condition(lock), threading.Condition(lock)
         self._done = self._queued_at_last_step = 0
@@ -38,15 +50,15 @@ class Sender:
     @property
     def waiting_rows(self) -> int:
         with self._progress:
-            return sum(rows for _, rows in self._jobs)
+            return sum(queued.rows for queued in self._jobs)
 
-    def put(self, job: Job, rows: int = 1, may_linger: bool = False) -> None:
-        """``may_linger`` until the next job comes. Waking the thread costs more than a row does."""
+    def put(self, job: Job, rows: int = 1, is_quick: bool = False) -> None:
+        """A quick job waits for nothing. It lingers until the next job comes, since to wake a thread costs more."""
         with self._progress:
             has_room = self._wait(self._done + len(self._jobs) - LIMIT + 1, DEADLINE)
             if has_room and not self._is_closed:
-                self._jobs.append((job, rows))
-                if not may_linger or len(self._jobs) > 1:
+                self._jobs.append(_Queued(job, rows, is_quick))
+                if not is_quick or len(self._jobs) > 1:
                     self._arrival.notify()
                 if self._thread is None or self._thread.done():
                     self._thread = deadline.start(self._work)
@@ -88,14 +100,21 @@ class Sender:
                     self._arrival.wait(LINGER)
                 if self._is_closed:
                     return
-                job, rows = self._jobs[0]
-            try:
-                job()
-            except Exception as error:
-                self._lose(f"of a {type(error).__name__} ({error})", 0 if self._is_closed else rows)
-            del job  # it may hold device memory
+                quick = itertools.takewhile(lambda queued: queued.is_quick, self._jobs)
+                batch = list(itertools.islice(quick, _MOST_TOGETHER)) or [self._jobs[0]]
+            self._do(batch)
+            count = len(batch)
+            del batch  # it may hold device memory
             with self._progress:
-                if not self._is_closed:
+                for _ in range(0 if self._is_closed else count):
                     self._jobs.popleft()
-                self._done += 1
+                self._done += count
                 self._progress.notify_all()
+
+    def _do(self, batch: list[_Queued]) -> None:
+        with self._together() if len(batch) > 1 else nullcontext():
+            for job, rows, _ in batch:
+                try:
+                    job()
+                except Exception as error:
+                    self._lose(f"of a {type(error).__name__} ({error})", 0 if self._is_closed else rows)

@@ -4,6 +4,7 @@ import functools
 import threading
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from lightning_wandb_xla import deadline
@@ -18,6 +19,7 @@ from lightning_wandb_xla.notices import Once
 from lightning_wandb_xla.ranks.cores import Core
 from lightning_wandb_xla.run import losses, report, sender
 from lightning_wandb_xla.run.connection import Connection
+from lightning_wandb_xla.run.labels import Labels
 from lightning_wandb_xla.run.losses import Losses
 from lightning_wandb_xla.run.models import Uploads
 from lightning_wandb_xla.run.rows import Row
@@ -34,7 +36,7 @@ class Parts:
     def __init__(self, folder: SharedFolder, once: Once, defer: Callable[[], bool]) -> None:
         self._folder, self._once = folder, once
         self.losses = Losses(folder)
-        self.sender = Sender(self.losses.add)
+        self.sender = Sender(self.losses.add, lambda: self.connection.together() if self.connection else nullcontext())
         self.pending_keys = PendingKeys(folder, once)
         self.recorder = Recorder(self.sender, self.pending_keys, once, defer)
         self.uploads = Uploads(folder, once)
@@ -44,13 +46,15 @@ class Parts:
         self._collects: SharedFolder | None = None
         self._shown: list[list[str]] = []
         self._showing, self._collecting = threading.RLock(), threading.RLock()  # a signal handler may finish the run
-        self._is_stuck = self._is_tagged = False
+        self._is_stuck = False
+        self._labels: Labels | None = None
         self._logs_saved_at = time.monotonic()
         self._closed = threading.Event()
         self._ticker: Any = None
 
     def connect(self, connection: Connection) -> None:
         self.connection = connection
+        self._labels = Labels(self._folder, connection.run) if connection.is_live else None
         # Not on the sender's thread: that one may be reading from a core that hangs.
         self._ticker = deadline.start(self._keep_ticking)
 
@@ -61,7 +65,6 @@ class Parts:
 
     def tick(self) -> None:
         self.show_failures()
-        self._keep_stalled_tag()
         if time.monotonic() > self._logs_saved_at + LOG_PERIOD:
             self.save_logs()
         self.collect()
@@ -75,18 +78,18 @@ class Parts:
             with self._once.trying(what):
                 connection.call(functools.partial(work, connection.run))
 
+    def exchange_labels(self) -> None:
+        if self._labels is not None:
+            with self._once.trying("share the run's name, tags and notes"):
+                self._labels.exchange()
+
     def show_failures(self) -> None:
+        self.exchange_labels()
         with self._showing:
             if self.connection is not None and (found := failures.found(self._folder)) != self._shown:
                 self._shown = found
                 self.call("show the failure on the run", lambda run: report.show(run, found))
                 self.save_logs()
-
-    def _keep_stalled_tag(self) -> None:
-        """The watchdog has set it, but this process would drop it with its own next change to the run's labels."""
-        if not self._is_tagged and watchdog.has_reported(self._folder):
-            self._is_tagged = True
-            self.call("tag the run as stalled", report.tag_as_stalled)
 
     def save_logs(self) -> None:
         self._logs_saved_at = time.monotonic()
@@ -167,7 +170,6 @@ class Parts:
             self.collect()
             self.flush()
             watchdog.wait_for_report(self._folder)
-            self._keep_stalled_tag()
             self.show_failures()
             self.save_logs()
         finally:

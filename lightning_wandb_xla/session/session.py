@@ -380,6 +380,7 @@ class Session:
         """The calling core, or the launcher, is done for now. Raises only if its last graph fails on the device."""
         core, has_failed = self.core(), failures.is_failure(error)
         ordinal = core and core.ordinal
+        self.parts.exchange_labels()
         try:
             # A forked helper's failure is not the job's.
             if error is not None and has_failed and (core or self.state.ends_here) and not cores.is_helper_process():

@@ -33,12 +33,13 @@ def is_in_epoch(connector: Any) -> bool:
     return connector._first_loop_iter is not None
 
 
-def is_called_by_a_bar() -> bool:
-    return any(frame.f_code.co_name == "get_metrics" for frame in itertools.islice(python.stack(), 8))
+def is_called_by(bar: object) -> bool:
+    frames = itertools.islice(python.stack(), 8)
+    return any(frame.f_code.co_name == "get_metrics" and frame.f_locals.get("self") is bar for frame in frames)
 
 
-def show(connector: Any, values: dict[str, Any]) -> None:
-    connector._progress_bar_metrics.update(values)
+def shown(connector: Any) -> dict[str, Any]:
+    return connector._progress_bar_metrics
 
 
 def keep_unsynced_values() -> None:

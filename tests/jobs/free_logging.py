@@ -81,19 +81,23 @@ def count_trainer(scenario):
 def fabric_loop(fabric, scenario):
     model = common.Regression().linear
     model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))
-    for step in range(6):
+    for step in range(7):
         x = common.X[:4].to(fabric.device)
         loss = model(x).square().mean()
         metrics = {f"m{i}": loss.detach() + i + 2 for i in range(5)}
         fabric.backward(loss)
         optimizer.step()
         catch_up(fabric.loggers and fabric.logger)
-        if step == 3:
+        if step == 4:
             before = state()
-        if step == 5:
+        if step == 6:
             report(scenario, fabric.global_rank, before)
-        if fabric.loggers:  # Fabric reads them even if it has none
+        if "pending" in scenario or "alone" in scenario:
+            metrics = {"m0": (metrics["m0"] + 3).reshape(1)[0]}
+        # Fabric reads them even if it has no logger.
+        if fabric.loggers and (fabric.is_global_zero or "alone" not in scenario):
             fabric.log_dict(metrics, step)
+        del metrics
     for logger in fabric.loggers:
         logger.finalize("success")
 
@@ -177,17 +181,23 @@ class Busy(common.Regression):
             self.log("pending", outputs["loss"] * 2, sync_dist=True, prog_bar=True)
         self.seen.append(sorted(self.trainer.callback_metrics))
         if self.global_step == 7:
-            self.seen.append(dict(self.trainer.progress_bar_metrics))
+            self.seen.append(self.get_metrics())
+
+    def get_metrics(self):
+        """It has the name of the bar's method, and is not the bar."""
+        return dict(self.trainer.progress_bar_metrics)
 
     def validation_step(self, batch):
         self.log("val", self.loss(batch), on_step=True, sync_dist=True, prog_bar=True)
 
     def on_train_epoch_end(self):
         self.shown.append("end")
+        self.seen.append(len(self.trainer.loggers[-1].calls))
         self.seen.append(dict(self.trainer.progress_bar_metrics))
         self.seen.append({key: value.item() for key, value in self.trainer.callback_metrics.items()})
 
     def on_train_end(self):
+        self.seen.append(len(self.trainer.loggers[-1].calls))
         self.gate.set()
         note(f"bar {self.scenario}", ordinal=self.global_rank, shown=self.shown, seen=self.seen)
 

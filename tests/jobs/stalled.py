@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 import time
+from pathlib import Path
 
 import common
 import lightning as L
@@ -106,6 +107,7 @@ def compile_for_long(logger):
 
 if __name__ == "__main__":
     setup, *faults = sys.argv[1:]
+    sys.path.append(Path("ignored by Python"))
     if faults == ["compile"]:
         compile_for_long(XlaSafeWandbLogger(stall_timeout=1))
     elif faults == ["accelerate"]:
