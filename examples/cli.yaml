@@ -13,3 +13,5 @@ trainer:
       tags: [tpu, small]
       watch_model: gradients
       watch_log_freq: 2
+      stall_timeout: 600
+      health: true

@@ -27,8 +27,8 @@ _PLAIN_SERVER = warm.Server(warm.LIBRARIES, os.environ | _PYTHON)
 _XLA_SERVER = warm.Server(warm.LIBRARIES + warm.XLA_LIBRARIES, os.environ | _PYTHON)
 
 
-def xla(*values, id=None):
-    return pytest.param(*values, marks=pytest.mark.xla, id=id)
+def xla(*values, id=None, slow=False):
+    return pytest.param(*values, marks=[pytest.mark.xla, *[pytest.mark.slow] * slow], id=id)
 
 
 def free_port():

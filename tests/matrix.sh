@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# `make test-matrix`: the tests on three sets of versions, each installed in another way and outside the checkout.
-# Arguments name the rows to run. PYTEST_ARGS narrows the tests.
+# `make test-matrix`: the quick tests on three sets of versions, each installed in another way and outside the checkout.
+# Arguments name the rows to run. PYTEST_ARGS narrows the tests, or with `-m slow` picks the others.
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
@@ -22,7 +22,7 @@ row() {
     RES_OPTIONS=attempts:0 "$name/bin/python" -m lightning_wandb_xla check
     "$name/bin/pip" list 2>/dev/null | grep -E '^(accelerate|pytorch.lightning) '
     # `pytest` and not `python -m pytest`, so that the installed package is the one under test.
-    (cd source && "../$name/bin/pytest" --quiet --numprocesses 2 --dist loadfile tests ${PYTEST_ARGS:-})
+    (cd source && "../$name/bin/pytest" --quiet --numprocesses 2 --dist loadfile -m 'not slow' tests ${PYTEST_ARGS:-})
     rm -rf "$name"
 }
 

@@ -9,6 +9,7 @@ from lightning_wandb_xla.testing import Run, check, read_runs
 COMMAND = {"prefix": ["-m", "lightning_wandb_xla"]}
 
 
+@pytest.mark.slow
 def test_it_passes_and_stays_offline(tmp_path, server):
     report = json.loads(Job(tmp_path, "check", "--json", env=server.env, **COMMAND).wait().output)
     expected = ("emulator", "4x2", 8) if importlib.util.find_spec("torch_xla") else ("cpu", "2x1", 2)

@@ -30,11 +30,12 @@ def cli(here, monkeypatch):
 def assert_holds_the_config(run):
     assert (run.entity, run.group, run.tags, run.exit_code) == ("my-team", "baseline", ["tpu", "small"], 0)
     assert run.config["model"]["lr"] == 0.05 and run.config["trainer"]["logger"]["init_args"]["group"] == "baseline"
-    assert "lightning_config.yaml" in run.files
+    assert "lightning_config.yaml" in run.files and "health/step_time" in run.summary
     assert yaml.safe_load((run.path / "files/lightning_config.yaml").read_text())["trainer"]["max_epochs"] == 1
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_the_example_on_eight_cores(tmp_path):
     run = Job(tmp_path, ROOT / "examples/cli.py", "fit", "--config", CONFIG, layout="v3-8").wait().run()
     assert_holds_the_config(run)
@@ -99,6 +100,8 @@ def test_yaml_as_people_type_it(cli, here, monkeypatch):
         ("log_model: best", 'key "log_model"(.|\n)*best'),
         ("mode: of", 'key "mode"(.|\n)*of'),
         ("grup: a", "'grup'"),
+        ("stall_timeout: 10m", 'key "stall_timeout"(.|\n)*10m'),
+        ("stall_timeout: -5", "stall_timeout is a number of seconds above 0"),
     ],
 )
 def test_a_wrong_line_is_named(cli, here, capsys, line, message):

@@ -21,7 +21,10 @@ def variables(cluster, node, folder):
     }[cluster]
 
 
-@pytest.mark.parametrize("cluster", ["torchrun", "slurm", "mpi", "lsf", "node-rank"])
+@pytest.mark.parametrize(
+    "cluster",
+    ["torchrun", "slurm", *(pytest.param(one, marks=pytest.mark.slow) for one in ("mpi", "lsf", "node-rank"))],
+)
 def test_one_run_on_two_nodes(tmp_path, cluster):
     port, jobs = free_port(), []
     per_core = cluster == "torchrun"

@@ -40,6 +40,7 @@ def test_a_caught_exception_fails_the_run_and_keeps_its_rows_and_checkpoint(tmp_
     assert [one["metadata"]["original_filename"] for one in run.artifacts] == ["epoch=0-step=2.ckpt"]
 
 
+@pytest.mark.slow
 def test_an_exception_on_another_ddp_rank_fails_the_run(tmp_path):
     run = fit(tmp_path, "ddp", None, "--fault", "raise", "--core", 1, "--catch").wait().run()
     assert run.exit_code == 1 and run.series("tag") == common.tags(2)

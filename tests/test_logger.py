@@ -233,6 +233,7 @@ def test_a_forked_child_is_disarmed_without_attaching(tmp_path):
     assert job.run().exit_code == 0  # though a child's was 1
 
 
+@pytest.mark.slow
 def test_sync_tensorboard_from_a_worker(tmp_path, server):
     Job(tmp_path, "fit.py", "--setup", "ddp_spawn", "--tensorboard", env=server.env).wait()
     (run,) = server.runs

@@ -57,6 +57,7 @@ def test_the_main_rows_are_unchanged(here):
 
 
 @pytest.mark.parametrize("shared", [True, False], ids=["another TMPDIR", "a private one"])
+@pytest.mark.slow
 def test_ranks_with_different_temporary_folders(tmp_path, shared):
     job = Job(tmp_path, "own_tmpdir.py", int(shared)).wait()
     run = job.run()

@@ -35,6 +35,7 @@ def test_the_writers_arguments_count(on_xla):
     assert on_xla.run("xmp-inside").notes == "from 0"
 
 
+@pytest.mark.slow
 def test_torch_multiprocessing_spawn(tmp_path):
     job = Job(tmp_path, "plain_launchers.py", "torch-inside", "torch").wait()
     assert_exact(job.run("torch"))

@@ -14,7 +14,11 @@ pytestmark = pytest.mark.xla
 LARGE = {f"key{i}": "x" * 100 for i in range(300)}
 
 
-@pytest.fixture(scope="module", params=[0, 7], ids=["writer-on-host-0", "writer-last-on-host-1"])
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(0, marks=pytest.mark.slow), 7],
+    ids=["writer-on-host-0", "writer-last-on-host-1"],
+)
 def job(request, tmp_path_factory):
     arguments = ["--setup", "tpu", "--then", "test", "--checkpoint-every", 2]
     logger = json.dumps({"config": LARGE, "per_core": bool(request.param), "log_model": True})

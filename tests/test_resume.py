@@ -139,6 +139,7 @@ def test_wandbs_own_ways_to_continue_a_run(online):
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_a_restart_on_a_pod_continues_the_run(tmp_path, server):
     arguments = ["--setup", "tpu", "--checkpoint-every", 2, "--logger", '{"resume_from_checkpoint": "lightning_logs"}']
     pod = {"layout": "1x2", "hosts": 2, "first_core": 2, "env": server.env}

@@ -92,6 +92,7 @@ def test_a_pickle_is_small_and_names_one_function_of_ours(here):
     assert len(data) < 2000
 
 
+@pytest.mark.slow
 def test_a_spawned_rank_reads_a_config_that_no_pickle_held(tmp_path):
     job = Job(tmp_path, "big_config.py").wait()
     assert [note["size"] for note in job.notes("rank")] == [9_000_000] * 4 and job.note("pickle")["size"] < 2000
