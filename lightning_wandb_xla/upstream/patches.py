@@ -22,7 +22,7 @@ TRAINER_STAGE = Patch(
     _in(TRAINERS, "trainer.call"),
     "_call_and_handle_interrupt",
     Scope.LOGGER,
-    "No hook runs in the launcher before workers start, or in a worker that fails.",
+    "No hook runs in the main process before workers start, or in a worker that fails.",
 )
 FABRIC_LAUNCH = Patch(
     _in(FABRICS, "fabric"), "Fabric._wrap_and_launch", Scope.LOGGER, "Fabric has no hook for a launch or its failure."
@@ -98,7 +98,7 @@ LOCAL_RANK = Patch(
     _in(TRAINERS + FABRICS, "strategies.xla"),
     "XLAStrategy.local_rank",
     Scope.WORKER,
-    "The launcher asks a strategy that never ran, and gets any core's results.",
+    "The main process asks a strategy that never ran, and gets any core's results.",
 )
 FSDP_LOCAL_RANK = Patch(
     _in(FABRICS, "strategies.xla_fsdp"), "XLAFSDPStrategy.local_rank", Scope.WORKER, LOCAL_RANK.reason
@@ -107,7 +107,7 @@ RESULTS = Patch(
     _in(TRAINERS, "strategies.launchers.xla"),
     "_XLALauncher._collect_rank_zero_results",
     Scope.WORKER,
-    "With PJRT threads, the launcher gets untrained weights.",
+    "With PJRT threads, the main process gets untrained weights.",
 )
 LOADERS = Patch(
     _in(TRAINERS, "trainer.connectors.data_connector") + _in(FABRICS, "fabric"),
@@ -163,7 +163,7 @@ TEARDOWN = Patch(("wandb",), "teardown", Scope.RUN, "It would end the service wh
 RUN_LOG = Patch(_RUN, "Run.log", Scope.RUN, "Direct rows must keep their place among the logger's.")
 RUN_WATCH = Patch(_RUN, "Run.watch", Scope.RUN, "wandb's own runs graphs on one core alone.")
 RUN_UNWATCH = Patch(_RUN, "Run.unwatch", Scope.RUN, "It would not find what we watch.")
-RUN_FINISH = Patch(_RUN, "Run._finish", Scope.RUN, "A worker that finishes the run hangs the launcher.")
+RUN_FINISH = Patch(_RUN, "Run._finish", Scope.RUN, "A worker that finishes the run hangs the main process.")
 DISABLED_FINISH = Patch(_RUN, "Run.finish", Scope.RUN, "A disabled run ends without telling us.")
 PUBLISH = Patch(
     _SOCKET,
