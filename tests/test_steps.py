@@ -1,6 +1,7 @@
 """``watch`` beside optimizers of every kind."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -80,6 +81,23 @@ OPTIMIZERS = {
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_each_step_counts_once(here, kind):
     assert watched_steps(OPTIMIZERS[kind]) == [1, 3, 5]
+
+
+def test_the_optimizer_of_a_model_of_equal_size_is_not_counted(here):
+    twin = torch.optim.SGD(torch.nn.Linear(4, 1).parameters())
+    assert watched_steps(lambda model: torch.optim.SGD(model.parameters()), after=lambda _: twin.step()) == [1, 3, 5]
+
+
+def test_a_sibling_threads_step_is_not_counted(here):
+    """It falls between a backward pass and its step, as it may among a TPU's threads."""
+    twin = torch.optim.SGD(torch.nn.Linear(4, 1).parameters())
+
+    def two_steps_elsewhere(model):
+        for _ in range(2):
+            pool.submit(twin.step).result()
+
+    with ThreadPoolExecutor(2) as pool:
+        assert pool.submit(watched_steps, OPTIMIZERS["copies"], after=two_steps_elsewhere).result() == [1, 3, 5]
 
 
 def test_a_step_that_raised_does_not_hide_the_next(here):

@@ -1,5 +1,6 @@
 """Pickles and checkpoints: those of format 1, which ``stored/make_format1.py`` wrote, and today's."""
 
+import gc
 import pickle
 import pickletools
 import signal
@@ -22,6 +23,7 @@ def load(name):
 
 
 def old_logger():
+    gc.collect()  # or it may join an earlier test's copy, which is finished
     return torch.load(STORED / "format1.ckpt", weights_only=False)["hyper_parameters"]["run_logger"]
 
 

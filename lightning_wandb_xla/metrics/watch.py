@@ -7,6 +7,7 @@ never ends training.
 """
 
 import functools
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -73,8 +74,9 @@ class Watcher:
         self._context, self._model, self.source = context, weakref.ref(model), source
         self._kinds, self._freq, self._log_graph = watch.kinds, watch.freq, watch.log_graph
         self.index, self._everywhere, self.core = watch.index, watch.everywhere, cores.thread_core()
+        self._thread = threading.current_thread()
         self.has_stepped = False
-        self._suspects_copies = False
+        self._has_own_optimizer = self._suspects_copies = False
         #: Gives the x-axis. Without it, our values join the next row that is logged.
         self._trainer: Callable[[], Any] = lambda: None
         self._holds: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
@@ -111,13 +113,19 @@ class Watcher:
         if optimizer not in self._holds:
             self._holds[optimizer] = not _ids(optimizer).isdisjoint(map(id, self.model.parameters()))
             if self._holds[optimizer]:
+                self._has_own_optimizer = True
                 ownership.claim(self.model)
-        return self._holds[optimizer] or optimizer in self._steps or self._holds_copies(optimizer)
+        return self._holds[optimizer] or self._holds_copies(optimizer)
 
     def _holds_copies(self, optimizer: Optimizer) -> bool:
-        """As with master weights in float32: it has as many values as the model, whose gradients no other has used."""
-        if self.has_stepped:
+        """As with master weights in float32: it has as many values as the model, whose gradients no other has used.
+
+        So has the optimizer of any model of the same size, such as a sibling thread's copy.
+        """
+        if self._has_own_optimizer or self._thread not in (threading.main_thread(), threading.current_thread()):
             return False
+        if self.has_stepped:
+            return optimizer in self._steps
         trained = [parameter for _, parameter in self._named() if parameter.requires_grad]
         size = sum(parameter.numel() for group in optimizer.param_groups for parameter in group["params"])
         matches = size == sum(parameter.numel() for parameter in trained)
