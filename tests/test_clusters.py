@@ -23,7 +23,7 @@ def variables(cluster, node, folder):
 
 @pytest.mark.parametrize(
     "cluster",
-    ["torchrun", "slurm", *(pytest.param(one, marks=pytest.mark.slow) for one in ("mpi", "lsf", "node-rank"))],
+    ["slurm", *(pytest.param(one, marks=pytest.mark.slow) for one in ("torchrun", "mpi", "lsf", "node-rank"))],
 )
 def test_one_run_on_two_nodes(tmp_path, cluster):
     port, jobs = free_port(), []
@@ -50,6 +50,7 @@ def test_an_independent_slurm_task_logs_its_own_run(tmp_path):
     assert run.config.items() >= {"before": 1, "also_before": 2, "lr": 0.1}.items()
 
 
+@pytest.mark.slow
 def test_children_and_processes_without_a_strategy(tmp_path):
     job = Job(tmp_path, "own_jobs.py").wait()
     for name in ("process-0", "process-1", "spawn-0", "spawn-1", "parent", "fabric"):

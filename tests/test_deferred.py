@@ -8,6 +8,7 @@ from histogram_cases import assert_matches_numpy
 from lightning_wandb_xla.metrics.histogram import Stats
 
 pytestmark = pytest.mark.xla
+BF16 = pytest.param("bf16", marks=pytest.mark.slow)
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +21,7 @@ def bf16(tmp_path_factory):
     return Job(tmp_path_factory.mktemp("job"), "one_xla_device.py", layout="1x1", env={"XLA_USE_BF16": "1"}).wait()
 
 
-@pytest.mark.parametrize("name", ["plain", "own-step", "accumulation", "mid-epoch", "beside-csv", "bf16"])
+@pytest.mark.parametrize("name", ["plain", "own-step", "accumulation", "mid-epoch", "beside-csv", BF16])
 def test_rows_and_trainer_state_equal_the_stock_loggers(request, name):
     job = request.getfixturevalue("bf16" if name == "bf16" else "job")
     stock, ours = (without_times(job.run(f"{name}/{kind}").history) for kind in ("WandbLogger", "XlaSafeWandbLogger"))
@@ -67,7 +68,7 @@ def test_a_row_trails_by_one_step_at_most(job):
     assert job.notes("trail")[3]["sent"] == 1  # logged after step 1, pending until step 2 has run
 
 
-@pytest.mark.parametrize("which", ["job", "bf16"])
+@pytest.mark.parametrize("which", ["job", BF16])
 def test_histograms_on_the_device_match_numpy(request, which):
     results = torch.load(request.getfixturevalue(which).folder / "histograms.pt")
     assert len(results) > 15

@@ -32,6 +32,7 @@ def test_troubleshooting_quotes_our_real_messages():
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_the_examples_run(tmp_path):
     job = Job(tmp_path, "manual.py", *PAGES, layout="v3-8").wait()
     assert len(job.notes("example")) == sum(len(examples(page)) for page in PAGES) > 5
@@ -39,6 +40,7 @@ def test_the_examples_run(tmp_path):
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_the_demo(tmp_path):
     Job(tmp_path, ROOT / "examples/train.py", layout="v3-8").wait()
     output = Job(tmp_path, ROOT / "examples/show_run.py", ".", "--picture", "demo.png").wait().output

@@ -98,6 +98,7 @@ def test_torchrun_trains_and_a_failure_at_exit_fails_the_job(tmp_path):
     assert "CollectiveError: Abandoned collective: core 0 returned. Core 1 waits" in job.output
 
 
+@pytest.mark.slow
 def test_two_slices_look_as_they_do_on_real_hosts(tmp_path):
     job = Job(tmp_path, "--slices", 2, JOBS / "tpu_setups.py", "topology", layout="2x1", hosts=2, first_core=1).wait()
     assert sorted((note["slice"], note["host_index"]) for note in job.notes("launcher")) == [("0", 0), ("1", 0)]

@@ -41,6 +41,7 @@ def log_of(run, core):
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_a_healthy_job_raises_no_alarm_and_keeps_its_rows_and_steps(job):
     off, run = job.run("off"), job.run("healthy")
     own = [{key: row[key] for key in row if not key.startswith("health/")} for row in without_times(run.history)]
@@ -51,6 +52,7 @@ def test_a_healthy_job_raises_no_alarm_and_keeps_its_rows_and_steps(job):
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_a_slow_core_and_a_slow_loader_are_told_apart(job):
     assert typical(job, "straggler", "slowest_core") == 1 and typical(job, "straggler", "input_wait") < DELAY / 4
     assert statistics.mean(values(job.run("loader"), "input_wait")) > DELAY / 4
@@ -59,6 +61,7 @@ def test_a_slow_core_and_a_slow_loader_are_told_apart(job):
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_shapes_that_change_get_one_warning_with_their_steps(job):
     (warning,) = said(job, "shapes")
     assert "recompiling: it did at steps 4, 5, 6, 8, 9, 10." in warning and "Pad each batch" in warning
@@ -66,17 +69,20 @@ def test_shapes_that_change_get_one_warning_with_their_steps(job):
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_an_operation_that_falls_back_is_named_once(job):
     (warning,) = said(job, "fallback")
     assert warning.startswith("aten::_unique2 falls back to the CPU") and typical(job, "fallback", "cpu_fallbacks") == 1
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_the_scripts_own_reads_are_counted(job):
     assert typical(job, "reads", "blocking_reads") == 2 and said(job, "reads") == []
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_an_error_on_another_core_reaches_the_run(job):
     run = job.run("failing")
     assert "out 1\nerror 1\n" in log_of(run, 1) and log_of(run, 1).endswith("ValueError: only on core 1\n")
@@ -84,6 +90,7 @@ def test_an_error_on_another_core_reaches_the_run(job):
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_on_a_pod_each_host_keeps_its_threads_logs_and_its_health(tmp_path):
     job = Job(tmp_path, "unhealthy.py", "tpu", "healthy", layout="1x2", hosts=2).wait()
     main, other = job.run("host0"), job.run("host1")

@@ -77,6 +77,7 @@ def collectives(result):
 
 @pytest.mark.xla
 @pytest.mark.parametrize("name", ["many", "long", "sharded", "replicated"])
+@pytest.mark.slow
 def test_one_execution_and_one_transfer_match_numpy(measured, name):
     result = measured[name]
     assert_all_match(result["stats"], result["tensors"])
@@ -85,12 +86,14 @@ def test_one_execution_and_one_transfer_match_numpy(measured, name):
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_a_count_on_the_device_carries_into_its_upper_digit(measured):
     first_bin = measured["long"]["stats"][0][0][0]
     assert measured["long"]["rows"][0, [3, 67]].tolist() == [1, first_bin - 2**16]
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_more_tensors_of_the_same_shapes_add_little_code_and_memory(measured):
     few, many = measured["few"], measured["many"]
     assert many["graph"].count(" fusion(") < 1.5 * few["graph"].count(" fusion(")
@@ -98,6 +101,7 @@ def test_more_tensors_of_the_same_shapes_add_little_code_and_memory(measured):
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_devices_share_only_bounds_and_sums_and_only_of_sharded_tensors(measured):
     assert sum("devices=" in sharding for sharding in measured["sharded"]["shardings"]) == 8
     assert collectives(measured["sharded"]) == [(one, "all-reduce") for one in ("f32[8,1]", "f32[8,2]", "s32[8,128]")]

@@ -159,7 +159,7 @@ def test_fifty_loggers_leave_nothing_behind(here, caplog):
     assert [ref() for ref in recorders] == [None] * 50 and grown < 50 * 15  # a run is many hundreds of objects
 
 
-@pytest.mark.parametrize(("setup", "layout", "cores"), [xla("tpu", "2x2", 4), ("ddp_fork", None, 2)])
+@pytest.mark.parametrize(("setup", "layout", "cores"), [xla("tpu", "2x2", 4, slow=True), ("ddp_fork", None, 2)])
 def test_each_trial_of_an_agent_is_one_run(tmp_path, server, setup, layout, cores):
     job = Job(tmp_path, "sweep.py", setup, layout=layout, env=server.env).wait()
     found = [(run.id, run.sweep, run.config["lr"], run.series("tag"), run.exit_code) for run in server.runs]

@@ -127,7 +127,7 @@ def test_only_an_objects_own_methods_assign_its_attributes():
     assert len(list(foreign_assignments(wrong))) == 4
 
 
-@pytest.mark.parametrize(("setup", "layout"), [xla("tpu", "2x2"), ("ddp_fork", None)])
+@pytest.mark.parametrize(("setup", "layout"), [xla("tpu", "2x2", slow=True), ("ddp_fork", None)])
 def test_pytorch_lightning_alone_and_mixed(tmp_path, setup, layout):
     job = Job(tmp_path, "standalone.py", setup, layout=layout).wait()
     note = job.note("own")

@@ -6,7 +6,9 @@ from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.testing import read_run
 
 
-@pytest.fixture(scope="module", params=[xla(("tpu", "v3-8", 8), id="4x2"), pytest.param(("ddp", None, 2), id="ddp")])
+@pytest.fixture(
+    scope="module", params=[xla(("tpu", "v3-8", 8), id="4x2", slow=True), pytest.param(("ddp", None, 2), id="ddp")]
+)
 def job(request, tmp_path_factory):
     setup, layout, cores = request.param
     arguments = ["--setup", setup, "--logger", '{"per_core": true, "watch_model": "all", "watch_log_freq": 2}']

@@ -19,18 +19,21 @@ def assert_exact(run):
 
 @pytest.mark.xla
 @pytest.mark.parametrize("way", ["xmp-inside", "xmp", "launch"])
+@pytest.mark.slow
 def test_torch_xlas_launchers(on_xla, way):
     assert_exact(on_xla.run(way))
     assert [note["version"] for note in on_xla.notes(f"version {way}")] == [on_xla.run(way).id] * 4
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_a_thread_that_logs_after_its_core_has_left_fails_nothing(on_xla):
     run = on_xla.run("outlived")
     assert (run.summary["late"], run.exit_code) == (0, 0) and on_xla.warnings == []
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_the_writers_arguments_count(on_xla):
     assert on_xla.run("xmp-inside").notes == "from 0"
 
@@ -43,12 +46,14 @@ def test_torch_multiprocessing_spawn(tmp_path):
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_a_model_that_two_threads_share_is_named_with_its_cure(on_xla):
     error = on_xla.note("shared")["error"]
     assert "share one Linear object" in error and "copy.deepcopy(model)" in error
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_a_caught_failure_of_a_core_that_never_logged_fails_the_run(on_xla):
     run = on_xla.run("failing")
     assert run.exit_code == 1 and run.summary["failure"] == "core 1: ValueError: boom"

@@ -61,6 +61,7 @@ def test_the_other_host_writes_a_companion_run_under_per_core(job, run):
             assert holder.series(f"per_core/tag/{ordinal}") == [(step, tag + ordinal) for step, tag in common.tags(4)]
 
 
+@pytest.mark.slow
 def test_fabric_makes_one_run_and_other_hosts_know_only_a_given_id(tmp_path):
     job = Job(tmp_path, "fabric_ways.py", "tpu", "loggers", "named", layout="1x2", hosts=2, first_core=2).wait()
     for way, elsewhere in (("loggers", None), ("named", "named")):
@@ -111,6 +112,7 @@ def test_a_silent_metadata_server_leaves_creation_to_the_writer(metadata, here, 
     answered.set()
 
 
+@pytest.mark.slow
 def test_a_run_that_wandb_refuses_ends_every_host_with_its_error(tmp_path):
     job = Job(tmp_path, "refused.py", layout="1x2", hosts=2).wait()
     errors = [note["error"] for note in job.notes("caught")]

@@ -5,7 +5,7 @@ import torch
 from harness import STEP, Job
 from histogram_cases import assert_matches_numpy
 
-pytestmark = pytest.mark.xla
+pytestmark = [pytest.mark.xla, pytest.mark.slow]
 LOOPS = ("none", "metrics", "pending", "before", "everywhere", "rank-zero", "unwatched")
 STEPS, WATCHED = 4, 2  # in the epoch that is measured
 

@@ -9,7 +9,8 @@ from histogram_cases import assert_matches_numpy
 pytestmark = pytest.mark.xla
 
 
-@pytest.mark.parametrize("first_core", [pytest.param(0, marks=pytest.mark.slow), 1])
+@pytest.mark.parametrize("first_core", [0, 1])
+@pytest.mark.slow
 def test_torchrun_gives_one_run_whichever_rank_has_ordinal_zero(tmp_path, first_core):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", free_port()]
     prefix = [*launcher, "-m", "lightning_wandb_xla", "emulate", "--layout", "2x1", "--first-core", first_core]
@@ -19,6 +20,7 @@ def test_torchrun_gives_one_run_whichever_rank_has_ordinal_zero(tmp_path, first_
     assert (early.config, early.summary["after"], job.warnings) == ({"rank": str(first_core)}, 0, [])
 
 
+@pytest.mark.slow
 def test_two_slices_give_one_run_and_no_core_asks_the_metadata_server(tmp_path):
     job = Job(tmp_path, "--slices", 2, JOBS / "logged_setups.py", "hosts", layout="2x1", hosts=2, first_core=2).wait()
     assert sorted((note["ordinal"], note["host"]) for note in job.notes("where")) == [(0, 1), (1, 1), (2, 0), (3, 0)]

@@ -66,6 +66,7 @@ def test_a_core_that_skips_a_collective_is_named(tmp_path):
     assert (run.name, run.tags) == ("renamed", ["mine", "stalled", "failed"]) and "CollectiveError" in job.output
 
 
+@slow
 @pytest.mark.xla
 def test_on_a_pod_the_other_host_reports_in_a_run_of_its_own(tmp_path):
     job = Job(tmp_path, "stalled.py", "tpu", "sleep", layout="1x2", hosts=2)

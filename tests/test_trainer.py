@@ -9,12 +9,12 @@ from harness import Job, xla
 
 SETUPS = [  # layout, arguments, cores
     xla(("v3-8", ["tpu", "0"], 8), id="4x2-writer-last"),
-    xla(("v3-8", ["tpu", "1"], 8), id="4x2-sibling-last"),
+    xla(("v3-8", ["tpu", "1"], 8), id="4x2-sibling-last", slow=True),
     xla(("v4-8", ["tpu"], 4), id="4x1", slow=True),
-    xla(("1x8", ["tpu", "7"], 8), id="1x8"),
+    xla(("1x8", ["tpu", "7"], 8), id="1x8", slow=True),
     xla(("1x1", ["tpu1"], 1), id="one-xla-device"),
-    *(pytest.param((None, [name], 2), id=name) for name in ("ddp", "ddp_fork")),
-    pytest.param((None, ["ddp_spawn"], 2), id="ddp_spawn", marks=pytest.mark.slow),
+    pytest.param((None, ["ddp_fork"], 2), id="ddp_fork"),
+    *(pytest.param((None, [name], 2), id=name, marks=pytest.mark.slow) for name in ("ddp", "ddp_spawn")),
     pytest.param((None, ["cpu"], 1), id="one-cpu"),
 ]
 WEIGHTS, LOSS = common.sgd_by_hand(epochs=2)

@@ -128,6 +128,7 @@ def test_a_fault_in_watch_does_not_end_training(here, monkeypatch):
 
 
 @pytest.mark.parametrize("setup", ["ddp_spawn", "ddp"])
+@pytest.mark.slow
 def test_ddp_and_sharded_parameters(tmp_path, setup):
     job = Job(tmp_path, "watched_ddp.py", setup).wait()
     run = job.run()
