@@ -41,7 +41,7 @@ class Model(L.LightningModule):
 
     def collate(self, rows):
         if self.fault == "loader":
-            time.sleep(0.3)
+            time.sleep(1)
         return torch.stack(rows)
 
     def configure_optimizers(self):

@@ -24,6 +24,7 @@ _ARBITRARY = {
     r"\d{8}_\d{6}": "<time>",
     r"(wandb-client-artifact://)\w+": r"\1",
     r"(run-<id>-\w+?)-[\w-]{6}\b": r"\1",
+    r" at 0x[0-9a-f]+>": ">",  # an object's address, in its repr
     # The step in a media file's name, which docs/moving.rst lists under "Sending".
     r"(media/[\w/.-]+?)_\d+_([0-9a-f]{20})": r"\1_\2",
 }

@@ -1,8 +1,11 @@
+import os
+
 import common
 import pytest
 from harness import STEP, Job, without_times, xla
 
 from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.metrics import per_core
 from lightning_wandb_xla.testing import read_run
 
 
@@ -19,7 +22,7 @@ def job(request, tmp_path_factory):
 
 def test_each_cores_own_value_is_on_the_same_axis(job):
     run = job.run()
-    assert run.series("tag") == common.tags(4)
+    assert run.series("tag") == common.tags(4) and run.summary["per_core/row_before/0"] == 3
     for core in range(job.cores):
         assert run.series(f"per_core/tag/{core}") == [(step, tag + core) for step, tag in common.tags(4)]
 
@@ -56,6 +59,19 @@ def test_the_main_rows_are_unchanged(here):
         return [{k: v for k, v in row.items() if k != "_step"} for row in rows if "per_core/a/0" not in row]
 
     assert main_rows(True) == main_rows(False)
+
+
+def test_the_launcher_leaves_the_rows_to_a_writer_that_is_running(here):
+    with XlaSafeWandbLogger(per_core=True) as logger:
+        folder, parts = logger._session.folder, logger._session.parts
+        folder.post("running-0", os.getppid())
+        per_core.Source(folder, 1).send({"a": 1, STEP: 0})
+        parts.tick()
+        assert len(folder.read_all("row-")) == 1
+        folder.remove("running-0")
+        parts.tick()
+        assert folder.read_all("row-") == {}
+    assert read_run(here).series("per_core/a/1") == [(0, 1)]
 
 
 @pytest.mark.parametrize("shared", [True, False], ids=["another TMPDIR", "a private one"])

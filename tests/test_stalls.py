@@ -176,4 +176,5 @@ def test_a_bad_value_is_refused_before_a_run_exists(here, kind, wrong):
 )
 def test_the_example(tmp_path, fault, code, said):
     job = Job(tmp_path, ROOT / "examples/diagnose.py", fault, layout="2x2").wait(code)
-    assert said in " ".join(job.warnings) if said else job.run().summary["health/input_wait"] > 0.1
+    waited = sum(seconds for _, seconds in job.run().series("health/input_wait"))  # XLA's loader delivers in bursts
+    assert said in " ".join(job.warnings) if said else waited > 4

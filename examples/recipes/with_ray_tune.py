@@ -29,4 +29,4 @@ if __name__ == "__main__":
         tune_config=tune.TuneConfig(reuse_actors=True),
         run_config=tune.RunConfig(storage_path=os.path.abspath("ray_results")),
     ).fit()
-    print("Best:", results.get_best_result("loss", "min").config)
+    print(f"Best: {results.get_best_result('loss', 'min').config}")

@@ -62,6 +62,12 @@ def running(folder: SharedFolder) -> list[int]:
     return [int(name.removeprefix("running-")) for name in _cores(folder, alive=True)]
 
 
+def run_only_elsewhere(folder: SharedFolder) -> bool:
+    """Whether cores are running, and none of them in this process."""
+    pids = set(filter(is_alive, folder.read_all("running-").values()))
+    return bool(pids) and os.getpid() not in pids
+
+
 def any_raised(folder: SharedFolder) -> bool:
     return bool(folder.read_all("failure-"))
 

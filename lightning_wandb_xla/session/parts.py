@@ -67,7 +67,7 @@ class Parts:
         self.show_failures()
         if time.monotonic() > self._logs_saved_at + LOG_PERIOD:
             self.save_logs()
-        self.collect()
+        self._collect_in_turn()
         self.pending_keys.check(all_have_left=False)
         if (connection := self.connection) is not None:
             self.uploads.upload(connection, [])
@@ -112,6 +112,12 @@ class Parts:
     def collect_from(self, folder: SharedFolder) -> None:
         self._collects = folder
         folder.post(per_core.COLLECTOR)
+        self._collect_in_turn()  # an earlier process's rows have the names that ours will get
+
+    def _collect_in_turn(self) -> None:
+        """The launcher has the run open as well as the writer. Between them they would double rows, or swap them."""
+        if self._collects is not None and not failures.run_only_elsewhere(self._collects):
+            self.collect()
 
     def collect(self) -> None:
         if self._collects is not None and (connection := self.connection) is not None:
