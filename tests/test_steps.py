@@ -2,6 +2,7 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch._dynamo.testing import CompileCounter
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.notices import LoggingWarning
+from lightning_wandb_xla.ranks import cores
 from lightning_wandb_xla.testing import read_run
 
 
@@ -98,6 +100,18 @@ def test_a_sibling_threads_step_is_not_counted(here):
 
     with ThreadPoolExecutor(2) as pool:
         assert pool.submit(watched_steps, OPTIMIZERS["copies"], after=two_steps_elsewhere).result() == [1, 3, 5]
+
+
+def test_a_sibling_that_leaves_does_not_move_the_histograms_to_an_earlier_step(here):
+    model = torch.nn.Linear(4, 1)
+    with XlaSafeWandbLogger() as logger:
+        logger.watch(model, "parameters", 1, log_graph=False)
+        logger.experiment.log({"a": 0}, step=0)
+        torch.optim.SGD(model.parameters()).step()
+        with mock.patch.object(cores, "thread_core", return_value=cores.ALONE._replace(ordinal=1)):
+            logger._session.parts.flush()
+        logger.experiment.log({"a": 1}, step=1)
+    assert [step for step, _ in read_run(here).series("parameters/bias", "_step")] == [1]
 
 
 def test_a_step_that_raised_does_not_hide_the_next(here):

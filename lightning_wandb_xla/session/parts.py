@@ -16,7 +16,8 @@ from lightning_wandb_xla.metrics.recorder import Recorder
 from lightning_wandb_xla.monitor import logs, watchdog
 from lightning_wandb_xla.monitor.monitor import Monitor
 from lightning_wandb_xla.notices import Once
-from lightning_wandb_xla.ranks.cores import Core
+from lightning_wandb_xla.ranks import cores
+from lightning_wandb_xla.ranks.cores import ALONE, Core
 from lightning_wandb_xla.run import losses, report, sender
 from lightning_wandb_xla.run.connection import Connection
 from lightning_wandb_xla.run.labels import Labels
@@ -155,7 +156,8 @@ class Parts:
     def flush(self) -> None:
         """Return once wandb's service has every row that is ready, or at a deadline. Any thread may call it."""
         connection = self.connection
-        if connection is not None and not self._closed.is_set():
+        # The writer's sibling must not hurry our own rows: the row that they wait for may be on its way.
+        if connection is not None and not self._closed.is_set() and not (cores.thread_core() or ALONE).ordinal:
             self.sender.put(connection.add_the_rest, rows=0)
         self._is_stuck = not self.sender.flush()
         if self._is_stuck:
