@@ -113,8 +113,9 @@ def _contents(run):
 
 def _on_disk(run):
     """``metrics`` are the calls of ``define_metric``, which choose each chart's x-axis."""
-    records = _records(next(run.path.glob("*.wandb")))
-    metrics = [MessageToDict(record.metric) | {"Info": None} for record in records if record.HasField("metric")]
+    found = [record.metric for record in _records(next(run.path.glob("*.wandb"))) if record.HasField("metric")]
+    # wandb 0.28 also stores what a pattern has matched, in any order.
+    metrics = [MessageToDict(metric) | {"Info": None} for metric in found if not metric.expanded_from_glob]
     return {"folder": str(run.path), "disk": _files(run.path / "files", "^output.log$"), "metrics": metrics}
 
 

@@ -65,10 +65,11 @@ def test_what_is_imported_beforehand(tmp_path, layout):
     text = """
         from sys import modules
         assert "lightning" in modules and "lightning_wandb_xla.logger" not in modules
-        print("torch_xla" in modules and not modules["torch_xla"]._XLAC._xla_runtime_is_initialized())
-        print("torch_xla" in modules, "lightning_wandb_xla" in modules)
+        assert "torch_xla" not in modules or not modules["torch_xla"]._XLAC._xla_runtime_is_initialized()
+        print("lightning_wandb_xla" in modules, "torch_xla" in modules)
     """
-    assert Job(tmp_path, script(tmp_path, text), layout=layout).wait().output.split() == [str(bool(layout))] * 3
+    ours, torch_xla = Job(tmp_path, script(tmp_path, text), layout=layout).wait().output.split()
+    assert ours == str(bool(layout)) and (torch_xla == "True" or not layout)  # Lightning 2.6.0 imports it by itself
 
 
 def test_a_job_that_could_tell_is_not_forked(tmp_path):

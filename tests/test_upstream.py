@@ -9,6 +9,7 @@ import functools
 import importlib
 import inspect
 import os
+import sys
 import textwrap
 from unittest import mock
 
@@ -134,6 +135,7 @@ def test_wandb_can_still_be_told_to_close_a_runs_file():
     assert list(inspect.signature(ServiceConnection.inform_finish).parameters) == ["self", "run_id"]
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="the last filelock for 3.10 decides on its hook at import")
 def test_filelock_still_refuses_forks_that_overlap(tmp_path):
     """It does so through an audit hook, which its first lock installs from Python 3.12. Here any passes for that."""
     script = """

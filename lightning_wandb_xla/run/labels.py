@@ -3,6 +3,8 @@
 wandb sends all three whenever one changes, so a process with old ones would undo what another has set.
 """
 
+from typing import Any
+
 from lightning_wandb_xla.job import credentials
 from lightning_wandb_xla.job.folder import SharedFolder
 from lightning_wandb_xla.upstream import wandb_run
@@ -13,7 +15,9 @@ _NOTE = "labels"
 class Labels:
     def __init__(self, folder: SharedFolder, run: wandb_run.Run) -> None:
         self._folder, self._run = folder, run
-        self._own, self._note = wandb_run.labels(run), folder.read(_NOTE)
+        self._own = wandb_run.labels(run)
+        self._note: list[Any] | None = None
+        self.exchange()  # wandb 0.28 gives a process that attaches the labels that the run began with
 
     def exchange(self) -> None:
         with self._folder.lock:
