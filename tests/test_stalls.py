@@ -44,7 +44,7 @@ def test_a_core_that_sleeps_and_one_that_holds_the_gil_are_named(tmp_path, setup
     assert asleep.startswith(f"core {last} is behind: it is at step 2, in {place}; {others} in a collective at step")
     job.tell("sleep")
     holding, place = verdict_of(job, "gil")
-    assert re.match(rf"cores? 0(, 1)? (is|are) behind: (it is|they are) at step 4, in {place}", holding)
+    assert re.match(rf"cores? 0(, 1)? (is|are) behind: (it is|they are) at steps? 4( to 5)?, in {place}", holding)
     (tmp_path / "gil").write_text("go")
     run = job.wait().run()
     assert (run.series("tag"), run.tags, run.name, run.exit_code) == (common.tags(8), ["mine", "stalled"], "renamed", 0)

@@ -11,8 +11,8 @@ LOADER = Frame("/lib/site-packages/torch/utils/data/dataloader.py", 5, "_next_da
 INDUCTOR = Frame("/lib/site-packages/torch/_inductor/codecache.py", 5, "load")
 
 
-def at(ordinals, step, *frames, line=88, ahead=0, is_compiling=False):
-    return [Sighting(one, step, 3 * step + ahead, (*frames, OWN._replace(line=line)), is_compiling) for one in ordinals]
+def at(ordinals, step, *frames, line=88, ahead=0, **facts):
+    return [Sighting(one, step, 3 * step + ahead, (*frames, OWN._replace(line=line)), **facts) for one in ordinals]
 
 
 @pytest.mark.parametrize(
@@ -31,6 +31,11 @@ def at(ordinals, step, *frames, line=88, ahead=0, is_compiling=False):
             at([0], 5) + at([1], 50) + at([2], 52),
             3,
             "core 0 is behind: it is at step 5, in train.py:88; the other 2 are",
+        ),
+        (
+            at([0], 4, ahead=1, frozen_in=7) + at([1], 4, LOADER, line=9, frozen_in=7) + at([2, 3], 4, SYNC),
+            4,
+            "cores 0, 1 are behind: they are at step 4, in train.py:88 and train.py:9; the other 2 wait",
         ),
         (at([0], 5, SYNC), 1, "core 0 waits for its device at step 5, in train.py:88"),
         (at([0, 1], 5, LOADER), 2, "cores 0, 1 wait for the data loader at step 5"),

@@ -91,10 +91,11 @@ def ask(folder: SharedFolder, beats: list[Beat]) -> list[Sighting]:
 
     deadline.poll(lambda: len(answers()) == len(pids), ANSWER_DEADLINE)
     found = answers()
-    found |= {pid: (False, _dump(_dump_file(folder, pid), pid)) for pid in pids - found.keys()}
+    frozen = {pid: pid for pid in pids - found.keys()}
+    found |= {pid: (False, _dump(_dump_file(folder, pid), pid)) for pid in frozen}
     stacks = [tuple(Frame(*frame) for frame in found[beat.pid][1].get(str(beat.thread), ())) for beat in beats]
     return [
-        Sighting(beat.ordinal, beat.step, beat.position, stack, found[beat.pid][0])
+        Sighting(beat.ordinal, beat.step, beat.position, stack, found[beat.pid][0], frozen.get(beat.pid))
         for beat, stack in zip(beats, stacks, strict=True)
     ]
 

@@ -44,6 +44,8 @@ class Sighting(NamedTuple):
     stack: tuple[Frame, ...]
     #: XLA is compiling a graph in the core's process.
     is_compiling: bool = False
+    #: The id of its process, if native code holds the GIL there. Each of its threads has then stopped just anywhere.
+    frozen_in: int | None = None
 
     @property
     def place(self) -> str:
@@ -73,10 +75,8 @@ def verdict(cores: list[Sighting], world: int) -> str:
     pronoun = "it" if len(suspects) == 1 else "they"
     rest = f"the other {len(others)}" if len(others) > 1 else _names(others)
     lead, is_waited_for = suspects[0].position - max(core.position for core in others), _all_wait(others)
-    if is_waited_for and (lead > 0 or (lead == 0 and _all_wait(suspects))):
-        charge = "may have skipped a collective"
-    else:
-        charge = f"{_verb(suspects)} behind"
+    has_gone_on = lead >= 0 if _all_wait(suspects) else lead > 0 and suspects[0].frozen_in is None
+    charge = "may have skipped a collective" if is_waited_for and has_gone_on else f"{_verb(suspects)} behind"
     return f"{_names(suspects)} {charge}: {pronoun} {_state(suspects, world)}; {rest} {_state(others, world)}"
 
 
@@ -84,7 +84,8 @@ def _suspects(cores: list[Sighting]) -> list[Sighting]:
     """Those that are furthest behind and wait for no one. If all wait, the fewest that do so in one place."""
     if busy := [core for core in cores if core.doing != WAIT]:
         first = min(core.position for core in busy)
-        return [core for core in busy if core.position == first]
+        frozen = {core.frozen_in for core in busy if core.position == first} - {None}
+        return [core for core in busy if core.position == first or core.frozen_in in frozen]
     groups = collections.defaultdict(list)
     for core in cores:
         groups[core.position, core.place].append(core)
