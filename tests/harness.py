@@ -114,7 +114,8 @@ class Job:
 
     @property
     def output(self):
-        return self._log.read_text(errors="replace")
+        # A forked job never frees the libraries, and triton reports that as a leak.
+        return re.sub(r"(?s)nanobind: leaked.*?refleaks\.html\n?", "", self._log.read_text(errors="replace"))
 
     @property
     def warnings(self):
