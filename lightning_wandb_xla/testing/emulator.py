@@ -137,6 +137,7 @@ class Emulator:
     def run_core(self, address: str, lazy: bool, function: Callable[[], Any]) -> Any:
         if self.process is None:  # With nprocs=1 the launcher runs the function itself, on one device.
             return function()
+        xla_events.read_in_turn()
         core = self._start_core(address, lazy)
         try:
             result = function()

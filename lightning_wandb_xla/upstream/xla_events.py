@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from lightning_wandb_xla.upstream.xla_topology import replace
 
 _libraries: list[torch.library.Library] = []  # A library's kernels go when it is collected.
+_lock = threading.Lock()
 
 
 def _native() -> Any:
@@ -61,6 +63,15 @@ def after_read(hook: Callable[[int], None]) -> None:
         return results
 
     replace(_native(), "_xla_get_cpu_tensors", read_many)
+
+
+def read_in_turn() -> None:
+    """torch-xla counts ``item`` in a table with no lock. Two threads that make its first entry at once can segfault."""
+    from torch_xla.debug import metrics
+
+    with _lock:
+        torch.tensor(2.0, device="cpu").to("xla").item()
+        metrics.clear_all()  # The entry stays, and the script does not see our read in its counts.
 
 
 def in_backward() -> bool:
