@@ -10,7 +10,7 @@ import torch
 from harness import ROOT, Job, free_port, until, xla
 from lightning.pytorch.callbacks import LambdaCallback
 
-from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla import XlaSafeWandbLogger, deadline
 from lightning_wandb_xla.accelerate import XlaSafeWandbTracker
 from lightning_wandb_xla.job.folder import SharedFolder
 from lightning_wandb_xla.monitor import watchdog
@@ -138,7 +138,7 @@ def test_reports_are_bounded_and_reach_the_server(online, capfd):
 
 def test_a_long_validation_and_the_time_between_stages_raise_no_alarm(here):
     """Each outlasts the timeout."""
-    before = threading.active_count()
+    before = set(threading.enumerate())
     with XlaSafeWandbLogger(stall_timeout=2) as logger:
         slowly = LambdaCallback(on_validation_batch_start=lambda *args: time.sleep(0.1))
         batches = [(torch.ones(1, 4), torch.ones(1, 1))] * 30
@@ -147,7 +147,8 @@ def test_a_long_validation_and_the_time_between_stages_raise_no_alarm(here):
         common.trainer(logger, callbacks=[slowly]).fit(model)
         time.sleep(3)
     assert (read_run(here).tags, "stall.txt" in read_run(here).files, alerts(read_run(here))) == ([], False, [])
-    until(lambda: not any(one.name == "lightning-wandb-xla" for one in threading.enumerate()[before:]), 10)
+    before |= {thread for thread, _ in deadline._spares}  # the first logger starts them, on Python 3.12.0 to 3.12.2
+    until(lambda: not any(one.name == "lightning-wandb-xla" for one in set(threading.enumerate()) - before), 10)
 
 
 @pytest.mark.parametrize("kind", [XlaSafeWandbLogger, XlaSafeWandbTracker])
