@@ -89,6 +89,8 @@ class Parts:
         with self._showing:
             if self.connection is not None and (found := failures.found(self._folder)) != self._shown:
                 self._shown = found
+                watchdog.wait_for_report(self._folder)  # or our tags would replace the one that it is adding
+                self.exchange_labels()
                 self.call("show the failure on the run", lambda run: report.show(run, found))
                 self.save_logs()
 
