@@ -1,10 +1,12 @@
 import os
+from unittest import mock
 
 import common
 import pytest
 from harness import STEP, Job, without_times, xla
 
 from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.job.folder import SharedFolder
 from lightning_wandb_xla.metrics import per_core
 from lightning_wandb_xla.testing import read_run
 
@@ -72,6 +74,23 @@ def test_the_launcher_leaves_the_rows_to_a_writer_that_is_running(here):
         parts.tick()
         assert folder.read_all("row-") == {}
     assert read_run(here).series("per_core/a/1") == [(0, 1)]
+
+
+def test_a_writer_and_its_child_neither_double_a_row_nor_replace_one(tmp_path, monkeypatch):
+    """Both are core 0. The child collects between the parent's reading of the rows and their removal."""
+    parent, child, rows = SharedFolder(str(tmp_path)), SharedFolder(str(tmp_path)), []
+    per_core.Source(parent, 0).send({"a": 1, STEP: 0})
+    with mock.patch("os.getpid", return_value=os.getppid()):
+        per_core.Source(child, 0).send({"a": 2, STEP: 1})
+
+    def read_all(prefix):
+        notes = SharedFolder.read_all(parent, prefix)
+        per_core.collect(child, rows.append)
+        return notes
+
+    monkeypatch.setattr(parent, "read_all", read_all)
+    per_core.collect(parent, rows.append)
+    assert sorted(row.data["per_core/a/0"] for row in rows) == [1, 2]
 
 
 @pytest.mark.parametrize("shared", [True, False], ids=["another TMPDIR", "a private one"])

@@ -54,8 +54,9 @@ def _formatted(format: Callable[[BaseException], list[str]], error: BaseExceptio
         return f"{type(error).__name__}: it cannot be printed\n"
 
 
-def _cores(folder: SharedFolder, alive: bool) -> list[str]:
-    return [name for name, pid in folder.read_all("running-").items() if is_alive(pid) == alive]
+def _cores(folder: SharedFolder, alive: bool) -> dict[str, int]:
+    """Each one's note, and its process."""
+    return {name: pid for name, pid in folder.read_all("running-").items() if is_alive(pid) == alive}
 
 
 def running(folder: SharedFolder) -> list[int]:
@@ -64,7 +65,7 @@ def running(folder: SharedFolder) -> list[int]:
 
 def run_only_elsewhere(folder: SharedFolder) -> bool:
     """Whether cores are running, and none of them in this process."""
-    pids = set(filter(is_alive, folder.read_all("running-").values()))
+    pids = _cores(folder, alive=True).values()
     return bool(pids) and os.getpid() not in pids
 
 

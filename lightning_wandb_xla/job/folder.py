@@ -133,6 +133,15 @@ class SharedFolder:
         wanted = sorted(name for name in names if name.startswith(prefix))
         return {name: value for name in wanted if (value := self.read(name)) is not None}
 
+    def take_all(self, prefix: str) -> dict[str, Any]:
+        """Read and remove them. Of several processes that try at once, one gets each note."""
+        taken = {}
+        for name, value in self.read_all(prefix).items():
+            with contextlib.suppress(OSError):
+                (self.path / name).unlink()
+                taken[name] = value
+        return taken
+
     def remove(self, *names: str) -> None:
         with self.lock:
             for name in names:

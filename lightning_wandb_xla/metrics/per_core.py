@@ -6,6 +6,7 @@ row.
 """
 
 import itertools
+import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -72,16 +73,14 @@ class Source:
         return len(mine)
 
     def _name(self, number: int) -> str:
-        return f"row-{number:012d}-{self._ordinal}"
+        """A plain child of the writer has its ordinal too."""
+        return f"row-{number:012d}-{os.getpid()}-{self._ordinal}"
 
 
 def collect(folder: SharedFolder, write: Callable[[Row], None]) -> None:
     """Take what has been posted. The cores' nth rows become one if they are for the same step."""
-    with folder.lock:
-        notes = folder.read_all("row-")
-        folder.remove(*notes)
     rows: dict[tuple[str, Any], dict[str, Any]] = {}
-    for name, data in notes.items():
+    for name, data in folder.take_all("row-").items():
         rows.setdefault((name.split("-")[1], data.get(STEP)), {}).update(data)
     for data in rows.values():
         write(Row(data, kind="aside"))
