@@ -133,6 +133,16 @@ def test_a_watch_that_sees_no_step_says_so(here, make, after):
         assert watched_steps(make, after=after) == []
 
 
+def test_copies_that_a_third_thread_steps_are_missed_with_a_warning(here):
+    model = torch.nn.Linear(4, 1)
+    with pytest.warns(LoggingWarning, match="watch.. logged nothing for a model"), XlaSafeWandbLogger() as logger:
+        with ThreadPoolExecutor() as pool:
+            pool.submit(logger.watch, model, "all", 1).result()
+        model(torch.ones(4)).sum().backward()
+        OPTIMIZERS["copies"](model).step()
+        model.zero_grad()
+
+
 def test_a_compiled_step_stays_one_graph_and_is_watched(here):
     counter = CompileCounter()
     step = torch.compile(lambda optimizer: optimizer.step(), backend=counter)

@@ -122,7 +122,7 @@ class Watcher:
 
         So has the optimizer of any model of the same size, such as a sibling thread's copy.
         """
-        if self._has_own_optimizer or self._thread not in (threading.main_thread(), threading.current_thread()):
+        if self._has_own_optimizer:
             return False
         if self.has_stepped:
             return optimizer in self._steps
@@ -130,7 +130,8 @@ class Watcher:
         size = sum(parameter.numel() for group in optimizer.param_groups for parameter in group["params"])
         matches = size == sum(parameter.numel() for parameter in trained)
         self._suspects_copies |= matches
-        return matches and any(parameter.grad is not None for parameter in trained)
+        may_train_here = self._thread in (threading.main_thread(), threading.current_thread())
+        return matches and may_train_here and any(parameter.grad is not None for parameter in trained)
 
     def before_step(self, optimizer: Optimizer) -> Callable[[], None] | None:
         if (self._steps.get(optimizer, 0) + 1) % self._freq or "gradients" not in self._kinds:
