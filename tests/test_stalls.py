@@ -63,7 +63,7 @@ def test_a_core_that_skips_a_collective_is_named(tmp_path):
     assert verdict.startswith(f"core 3 may have skipped a collective: it is at step 7, in {place}; the other 3 wait in")
     job.tell("skip")
     run = job.wait(1).run()
-    assert (run.name, run.tags) == ("renamed", ["mine", "stalled", "failed"]) and "CollectiveError" in job.output
+    assert (run.name, set(run.tags)) == ("renamed", {"mine", "stalled", "failed"}) and "CollectiveError" in job.output
 
 
 @slow

@@ -97,7 +97,8 @@ class _Watchdog:
             if self._run is not None:
                 labels = Labels(self._folder, self._run)
                 report.show_stall(self._run, first_line, text)
-                labels.exchange()
+                if labels.exchange():
+                    wandb_run.send_labels(self._run)
                 wandb_run.acknowledge(self._run)
         elif main := self._folder.read("told"):  # the run is on another host
             run = opening.create_companion(Handle(*main), self._host, self._init, None, "stall")

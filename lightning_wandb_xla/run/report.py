@@ -11,8 +11,7 @@ STALLED = "stalled"
 
 def show(run: wandb_run.Run, failures: list[list[str]]) -> None:
     """Show these on the open run, or clear what was shown. A tag reaches the server at once; a summary takes 15 s."""
-    others = tuple(tag for tag in run.tags or () if tag not in (TAG, CLEARED))
-    run.tags = (*others, TAG if failures else CLEARED)
+    _tag(run, *((TAG, CLEARED) if failures else (CLEARED, TAG)))
     run.summary[KEY] = failures[0][0] if failures else None
     if failures:
         _save(run, f"{KEY}.txt", "\n".join(f"{line}\n{trace}" for line, trace in failures))
@@ -22,9 +21,16 @@ def show(run: wandb_run.Run, failures: list[list[str]]) -> None:
 
 def show_stall(run: wandb_run.Run, verdict: str, reports: str) -> None:
     _save(run, "stall.txt", reports)
-    if STALLED not in (run.tags or ()):
-        run.tags = (*(run.tags or ()), STALLED)
+    _tag(run, STALLED)
     run.alert("The job has stalled", verdict[:4000], level="WARN", wait_duration=0)
+
+
+def _tag(run: wandb_run.Run, tag: str, instead_of: str | None = None) -> None:
+    """Sends only a change: ``Labels`` would not notice the same tags sent again, over another process's newer ones."""
+    tags = run.tags or ()
+    if tag not in tags or instead_of in tags:
+        wandb_run.use_settings(run, {"run_tags": (*(other for other in tags if other not in (tag, instead_of)), tag)})
+        wandb_run.send_labels(run)
 
 
 def _save(run: wandb_run.Run, name: str, text: str) -> None:

@@ -25,6 +25,7 @@ from lightning_wandb_xla.run.losses import Losses
 from lightning_wandb_xla.run.models import Uploads
 from lightning_wandb_xla.run.rows import Row
 from lightning_wandb_xla.run.sender import Sender
+from lightning_wandb_xla.upstream import wandb_run
 
 TICK = 0.5
 #: The seconds between two uploads of the cores' logs.
@@ -82,16 +83,16 @@ class Parts:
     def exchange_labels(self) -> None:
         if self._labels is not None:
             with self._once.trying("share the run's name, tags and notes"):
-                self._labels.exchange()
+                if self._labels.exchange():
+                    self.call("send the run's name, tags and notes", wandb_run.send_labels)
 
     def show_failures(self) -> None:
         self.exchange_labels()
         with self._showing:
             if self.connection is not None and (found := failures.found(self._folder)) != self._shown:
                 self._shown = found
-                watchdog.wait_for_report(self._folder)  # or our tags would replace the one that it is adding
-                self.exchange_labels()
                 self.call("show the failure on the run", lambda run: report.show(run, found))
+                self.exchange_labels()
                 self.save_logs()
 
     def save_logs(self) -> None:
@@ -115,10 +116,10 @@ class Parts:
     def collect_from(self, folder: SharedFolder) -> None:
         self._collects = folder
         folder.post(per_core.COLLECTOR)
-        self._collect_in_turn()  # an earlier process's rows have the names that ours will get
+        self._collect_in_turn()  # an earlier process's rows come before ours, whose numbers start again
 
     def _collect_in_turn(self) -> None:
-        """The launcher has the run open as well as the writer. Between them they would double rows, or swap them."""
+        """The launcher has the run open as well as the writer. Between them they would swap rows."""
         if self._collects is not None and not failures.run_only_elsewhere(self._collects):
             self.collect()
 

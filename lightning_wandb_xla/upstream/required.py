@@ -19,7 +19,7 @@ NAMES = {
     "wandb.sdk.data_types.utils": "history_dict_to_json",
     "wandb.sdk.interface.interface_sock": """
         InterfaceSock._publish InterfaceSock._deliver InterfaceSock.deliver_request_run_status
-        InterfaceSock.deliver_poll_exit InterfaceSock._assign
+        InterfaceSock.deliver_poll_exit InterfaceSock._assign InterfaceSock._make_run InterfaceSock._publish_run
     """,
     "wandb.sdk.lib.config_util": "dict_from_config_file",
     "wandb.sdk.lib.console_capture": "_module_rlock _stdout_callbacks _stderr_callbacks",

@@ -46,6 +46,13 @@ def know_labels(run: Run, name: str | None, tags: list[str], notes: str | None) 
     run._settings.update_from_dict({"run_name": name, "run_tags": tuple(tags), "run_notes": notes})
 
 
+def send_labels(run: Run) -> None:
+    """The public setters also send this process's config, of which another process may have changed a value since."""
+    message = run._interface._make_run(run)
+    message.ClearField("config")
+    run._interface._publish_run(message)
+
+
 def attach(run_id: str, files: str, config: dict[str, Any], locked: list[str], tensorboard: bool) -> Run:
     """Attach, and add what wandb leaves out: the creator's folder, later config and the TensorBoard patch."""
     run: Run = wandb._attach(run_id)  # type: ignore[attr-defined]

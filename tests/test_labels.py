@@ -1,0 +1,96 @@
+"""Two holders of one run change its name, tags and notes. Each step has reached wandb's service before the next."""
+
+import itertools
+
+import pytest
+import wandb
+
+from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.job.folder import SharedFolder
+from lightning_wandb_xla.job.handle import Handle
+from lightning_wandb_xla.run import opening, report
+from lightning_wandb_xla.run.labels import Labels
+from lightning_wandb_xla.testing import read_run
+from lightning_wandb_xla.upstream import wandb_run
+
+
+class Holder:
+    def __init__(self, run, path):
+        self.run, self.labels = run, Labels(SharedFolder(str(path)), run)
+
+    def change(self, change):
+        change(self.run)
+        wandb_run.acknowledge(self.run)
+
+    def exchange(self):
+        if self.labels.exchange():
+            self.change(wandb_run.send_labels)
+
+
+def two_holders(path, **init):
+    run = wandb.init(name="old", tags=["kept", "dropped"], settings={"console": "off"}, **init)
+    return Holder(run, path), Holder(opening.attach(Handle.of(run), None, {}), path)
+
+
+def relabel(run):
+    run.name, run.tags = "new", [*(tag for tag in run.tags if tag != "dropped"), "added"]
+
+
+def stall(run):
+    report.show_stall(run, "verdict", "report")
+    run.notes = "noted"
+
+
+@pytest.mark.parametrize("order", sorted({"".join(order) for order in itertools.permutations("aabb")}))
+def test_changes_that_cross_are_all_kept(here, order):
+    """Each holder makes its change, and then exchanges once."""
+    a, b = two_holders(here)
+    steps = {"a": [lambda: a.change(relabel), a.exchange], "b": [lambda: b.change(stall), b.exchange]}
+    for who in order:
+        steps[who].pop(0)()
+    a.run.finish()
+    run = read_run(here)
+    assert (run.name, run.notes, sorted(run.tags)) == ("new", "noted", ["added", "kept", "stalled"])
+
+
+def test_the_later_change_of_one_label_wins(here):
+    a, b = two_holders(here)
+    for holder, failures in ((a, [["line", ""]]), (b, []), (a, [["line", ""]]), (b, [])):
+        holder.exchange()
+        holder.change(lambda run, failures=failures: report.show(run, failures))
+        holder.exchange()
+    a.exchange()
+    assert a.run.tags == b.run.tags == ("kept", "dropped", "recovered")
+
+
+def test_a_second_failure_does_not_undo_a_tag_that_is_not_yet_known(here):
+    a, b = two_holders(here)
+    a.change(lambda run: report.show(run, [["first", ""]]))
+    a.exchange(), b.exchange()
+    b.change(stall)
+    a.change(lambda run: report.show(run, [["first", ""], ["second", ""]]))
+    a.run.finish()
+    assert read_run(here).tags == ["kept", "dropped", "failed", "stalled"]
+
+
+def test_a_stall_that_is_tagged_as_the_job_fails(here, monkeypatch):
+    show = report.show
+
+    def show_after_the_watchdog(run, failures):
+        watchdog.change(stall)
+        watchdog.exchange()
+        show(run, failures)
+
+    monkeypatch.setattr(report, "show", show_after_the_watchdog)
+    with pytest.raises(ZeroDivisionError), XlaSafeWandbLogger() as logger:
+        watchdog = Holder(opening.attach(logger._session.handle(), None, {}), logger._session.folder.path)
+        raise ZeroDivisionError
+    assert sorted(read_run(here).tags) == ["failed", "stalled"]
+
+
+def test_a_failure_does_not_bring_back_an_old_config_value(here):
+    a, b = two_holders(here, config={"lr": 1})
+    b.change(lambda run: run.config.update({"lr": 2}, allow_val_change=True))
+    a.change(lambda run: report.show(run, [["line", ""]]))
+    a.run.finish()
+    assert read_run(here).config == {"lr": 2} and "failed" in read_run(here).tags
