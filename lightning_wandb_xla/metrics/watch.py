@@ -129,9 +129,10 @@ class Watcher:
         trained = [parameter for _, parameter in self._named() if parameter.requires_grad]
         size = sum(parameter.numel() for group in optimizer.param_groups for parameter in group["params"])
         matches = size == sum(parameter.numel() for parameter in trained)
-        self._suspects_copies |= matches
         may_train_here = self._thread in (threading.main_thread(), threading.current_thread())
-        return matches and may_train_here and any(parameter.grad is not None for parameter in trained)
+        has_gradients = any(parameter.grad is not None for parameter in trained)
+        self._suspects_copies |= matches and (may_train_here or has_gradients)
+        return matches and may_train_here and has_gradients
 
     def before_step(self, optimizer: Optimizer) -> Callable[[], None] | None:
         if (self._steps.get(optimizer, 0) + 1) % self._freq or "gradients" not in self._kinds:
