@@ -81,7 +81,7 @@ def test_a_writer_and_its_child_neither_double_a_row_nor_replace_one(tmp_path, m
     parent, child, rows = SharedFolder(str(tmp_path)), SharedFolder(str(tmp_path)), []
     per_core.Source(parent, 0).send({"a": 1, STEP: 0})
     with mock.patch("os.getpid", return_value=os.getppid()):
-        per_core.Source(child, 0).send({"a": 2, STEP: 1})
+        per_core.Source(child, 0).send({"a": 2, STEP: 0})
 
     def read_all(prefix):
         notes = SharedFolder.read_all(parent, prefix)

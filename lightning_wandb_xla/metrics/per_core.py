@@ -8,6 +8,7 @@ row.
 import itertools
 import os
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -79,9 +80,12 @@ class Source:
 
 def collect(folder: SharedFolder, write: Callable[[Row], None]) -> None:
     """Take what has been posted. The cores' nth rows become one if they are for the same step."""
-    rows: dict[tuple[str, Any], dict[str, Any]] = {}
+    rows: dict[tuple[str, Any, int], dict[str, Any]] = {}
+    seen: Counter[tuple[str, str]] = Counter()  # two processes of one ordinal have the same keys, so never share a row
     for name, data in folder.take_all("row-").items():
-        rows.setdefault((name.split("-")[1], data.get(STEP)), {}).update(data)
+        _, number, _, ordinal = name.split("-")
+        seen[number, ordinal] += 1
+        rows.setdefault((number, data.get(STEP), seen[number, ordinal]), {}).update(data)
     for data in rows.values():
         write(Row(data, kind="aside"))
 
