@@ -1,6 +1,7 @@
 """Two holders of one run change its name, tags and notes. Each step has reached wandb's service before the next."""
 
 import itertools
+from pathlib import Path
 
 import pytest
 import wandb
@@ -61,6 +62,40 @@ def test_the_later_change_of_one_label_wins(here):
         holder.exchange()
     a.exchange()
     assert a.run.tags == b.run.tags == ("kept", "dropped", "recovered")
+
+
+def test_the_order_of_the_tags_is_kept(here):
+    a, b = two_holders(here)
+    for tags in (("best", "kept", "dropped"), ("dropped", "kept", "best")):
+        b.change(lambda run, tags=tags: setattr(run, "tags", tags))
+        b.exchange(), a.exchange()
+        assert a.run.tags == tags
+
+
+def test_an_emptied_folder_brings_back_no_old_label(here):
+    a, b = two_holders(here)
+    a.change(relabel)
+    a.exchange(), b.exchange()
+    b.run.name, b.run.tags = "newer", ["kept"]
+    b.exchange(), a.exchange()
+    for note in filter(Path.is_file, here.iterdir()):
+        note.unlink()
+    a.exchange()
+    assert (a.run.name, a.run.tags) == ("newer", ("kept",))
+
+
+def test_a_change_that_is_made_during_an_exchange(here, monkeypatch):
+    a, b = two_holders(here)
+    b.change(stall)
+    b.exchange()
+    read_all = SharedFolder.read_all
+    with monkeypatch.context() as patch:
+        patch.setattr(SharedFolder, "read_all", lambda *args: a.change(relabel) or read_all(*args))
+        a.exchange()
+    a.exchange()
+    a.run.finish()
+    run = read_run(here)
+    assert (run.name, run.notes, sorted(run.tags)) == ("new", "noted", ["added", "kept", "stalled"])
 
 
 def test_a_second_failure_does_not_undo_a_tag_that_is_not_yet_known(here):

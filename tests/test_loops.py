@@ -1,5 +1,6 @@
 """Several loggers in one process, and sweeps."""
 
+import contextlib
 import gc
 import logging
 import threading
@@ -108,6 +109,45 @@ def test_an_earlier_fold_can_still_be_tested(online, monkeypatch, most_idle):
         trainer.test(trainer.lightning_module, verbose=False)
         trainer.logger.finish()
     assert [(len(run.series("tag")), len(run.series("test")), run.exit_code) for run in online.runs] == [(4, 1, 0)] * 2
+
+
+@pytest.mark.parametrize("mode", ["online", "offline"])
+@pytest.mark.parametrize("fails_again", [False, True])
+def test_a_run_that_is_opened_again_keeps_what_was_changed(online, monkeypatch, mode, fails_again):
+    monkeypatch.setattr(process, "MOST_IDLE", 0)
+    broken = common.Regression()
+    broken.on_train_end = lambda: 1 / 0
+    logger = XlaSafeWandbLogger("old", "fold", tags=["given"], config={"depth": 1}, mode=mode)
+    run = logger.experiment
+    run.name, run.notes, run.tags = "new", "noted", ("given", "added")
+    run.config.update({"depth": 2}, allow_val_change=True)
+    with pytest.raises(ZeroDivisionError):
+        common.trainer(logger).fit(broken)
+    common.trainer(XlaSafeWandbLogger(mode=mode)).fit(common.Regression())
+    with pytest.raises(ZeroDivisionError) if fails_again else contextlib.nullcontext():
+        common.trainer(logger).fit(broken if fails_again else common.Regression())
+    logger.finish()
+    _, last = sorted(read_runs("fold"), key=lambda run: run.path.stat().st_mtime)
+    found = online.runs[0] if mode == "online" else last
+    assert (found.name, found.notes, found.config["depth"]) == ("new", "noted", 2)
+    assert found.tags == ["given", "added", "failed" if fails_again else "recovered"]
+    assert ("failure" in found.summary) == fails_again
+
+
+@pytest.mark.parametrize("tags", [None, ["given"]])
+def test_a_resumed_run_no_longer_shows_its_failure(online, tags):
+    with pytest.raises(ZeroDivisionError), XlaSafeWandbLogger(id="job", tags=tags):
+        raise ZeroDivisionError
+    assert "failure" in online.runs[0].summary
+    XlaSafeWandbLogger(id="job", tags=tags).finish()
+    assert "failure" not in online.runs[0].summary and "failed" not in online.runs[0].tags
+
+
+def test_a_resumed_run_keeps_the_scripts_own_failure_key(online):
+    with XlaSafeWandbLogger(id="job") as logger:
+        logger.experiment.summary["failure"] = "none so far"
+    XlaSafeWandbLogger(id="job").finish()
+    assert (online.runs[0].summary["failure"], online.runs[0].tags) == ("none so far", [])
 
 
 def test_a_logger_that_names_an_open_run_shares_it(here):

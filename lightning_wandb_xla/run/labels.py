@@ -1,7 +1,8 @@
 """Keeps a run's name, tags and notes alike in the processes that have it open.
 
 wandb sends all three whenever one changes, so a process with old ones would undo what another has set. Each process
-therefore leaves a note of what it changed, and when. For the name, the notes and each tag, the latest change wins.
+therefore leaves a note of what has changed, and when. For the name, the notes, each tag and the tags' order, the change
+that was noticed last wins.
 """
 
 import time
@@ -19,7 +20,7 @@ class Labels:
     def __init__(self, folder: SharedFolder, run: wandb_run.Run) -> None:
         self._folder, self._run = folder, run
         self._note = _NOTES + uuid.uuid4().hex
-        self._changes: dict[str, tuple[float, Any]] = {}
+        self._changes: dict[str, tuple[float, Any]] = {}  # others' too, since the folder may be emptied
         self._known = self._read()
         self.exchange()  # wandb 0.28 gives a process that attaches the labels that the run began with
 
@@ -31,16 +32,27 @@ class Labels:
             if changed:
                 self._changes |= {key: (time.monotonic(), own.get(key)) for key in changed}
                 self._folder.post(self._note, self._changes)
-            changes = [change for note in self._folder.read_all(_NOTES).values() for change in note.items()]
-            latest = {key: value for key, (_, value) in sorted(changes, key=lambda change: change[1][0])}
-            self._known = {key: value for key, value in (own | latest).items() if value is not None}
+            notes = [self._changes, *self._folder.read_all(_NOTES).values()]
+            self._changes = dict(sorted((item for note in notes for item in note.items()), key=lambda item: item[1][0]))
+            if self._read() != own:  # the script has just changed one, which the next exchange will take in
+                return False
+            latest = own | {key: value for key, (_, value) in self._changes.items()}
+            found = [key.removeprefix(_TAG) for key in latest if key.startswith(_TAG)]
+            tags = [tag for tag in dict.fromkeys([*latest["order"], *found]) if latest.get(_TAG + tag)]
+            self._known = _one_by_one(latest["name"], tags, latest["notes"])
             if self._known == own:
                 return False
-            tags = [key.removeprefix(_TAG) for key in self._known if key.startswith(_TAG)]
-            wandb_run.know_labels(self._run, self._known.get("name"), tags, self._known.get("notes"))
+            wandb_run.know_labels(self._run, latest["name"], tags, latest["notes"])
             return bool(changed)
 
     def _read(self) -> dict[str, Any]:
-        name, tags, notes = credentials.hide_in(wandb_run.labels(self._run))
-        labels = {"name": name, "notes": notes, **{_TAG + tag: True for tag in tags}}
-        return {key: value for key, value in labels.items() if value is not None}
+        return _one_by_one(*credentials.hide_in(wandb_run.labels(self._run)))
+
+
+def forget(folder: SharedFolder) -> None:
+    """For a run that is created again, which takes its labels from ``wandb.init``."""
+    folder.remove(*folder.read_all(_NOTES))
+
+
+def _one_by_one(name: str | None, tags: list[str], notes: str | None) -> dict[str, Any]:
+    return {"name": name, "notes": notes, "order": tags, **{_TAG + tag: True for tag in tags}}

@@ -67,7 +67,7 @@ def create(init: dict[str, Any], service: str | None, axis: bool) -> wandb_run.R
     if not wandb_run.is_real(run):
         return run
     wandb_run.stop_console(run)  # only the current run gets it
-    if run.resumed and report.TAG in (run.tags or ()):
+    if run.resumed and report.shows_failure(run):
         report.show(run, [])
     if run.settings.sync_tensorboard:
         run.define_metric("*", step_metric="global_step")

@@ -19,6 +19,11 @@ def show(run: wandb_run.Run, failures: list[list[str]]) -> None:
         del run.summary[KEY]
 
 
+def shows_failure(run: wandb_run.Run) -> bool:
+    """Tags that are given to ``wandb.init`` replace a resumed run's, so the summary may be all that says so."""
+    return TAG in (run.tags or ()) or str(run.summary.get(KEY)).startswith(("core ", "the launcher"))
+
+
 def show_stall(run: wandb_run.Run, verdict: str, reports: str) -> None:
     _save(run, "stall.txt", reports)
     _tag(run, STALLED)

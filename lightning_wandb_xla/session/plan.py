@@ -8,7 +8,7 @@ from lightning_wandb_xla.job.handle import Details, Handle
 from lightning_wandb_xla.notices import Once
 from lightning_wandb_xla.ranks import hosts
 from lightning_wandb_xla.ranks.cores import Core
-from lightning_wandb_xla.run import opening, options
+from lightning_wandb_xla.run import opening, options, report
 from lightning_wandb_xla.upstream import wandb_service
 
 
@@ -47,8 +47,13 @@ class Plan(NamedTuple):
             init = opening.log_in(init)
         return self._replace(init=init, service=None if options.mode(init) == "disabled" else wandb_service.start())
 
-    def continuing(self, run_id: str) -> "Plan":
-        return self._replace(init=options.placed_in_sweep(options.continuing(self.init, run_id), None))
+    def continuing(self, run_id: str, last: Details | None) -> "Plan":
+        """The first arguments would undo what has been changed since. A failure that still stands is shown anew."""
+        plan = self._replace(init=options.placed_in_sweep(options.continuing(self.init, run_id), None))
+        if last is None:
+            return plan
+        tags = [report.CLEARED if tag == report.TAG else tag for tag in last.tags]
+        return plan.changed({"name": last.name, "tags": tags or None, "notes": last.notes, "config": last.config})
 
     def changed(self, arguments: dict[str, Any]) -> "Plan":
         """None takes an argument out."""

@@ -22,7 +22,7 @@ from lightning_wandb_xla.metrics.watch_list import WatchList
 from lightning_wandb_xla.notices import Once
 from lightning_wandb_xla.ranks import cores
 from lightning_wandb_xla.ranks.cores import ALONE, Core
-from lightning_wandb_xla.run import buffer, changes, ending, opening
+from lightning_wandb_xla.run import buffer, changes, ending, labels, opening
 from lightning_wandb_xla.run.buffer import Buffer, Call
 from lightning_wandb_xla.run.connection import Connection
 from lightning_wandb_xla.run.rows import STEP, Row
@@ -201,7 +201,8 @@ class Session:
     def reopen(self) -> None:
         with self._lock:
             if self.state.phase is Phase.SET_ASIDE and (handle := self.state.handle):
-                self.plan = self.plan.continuing(handle.id)
+                self.plan = self.plan.continuing(handle.id, self.directory.details())
+                labels.forget(self.folder)
                 self.directory.withdraw()
                 self.apply(Event.REOPENED)
 
