@@ -76,7 +76,7 @@ class Watcher:
         self.index, self._everywhere, self.core = watch.index, watch.everywhere, cores.thread_core()
         self._thread = threading.current_thread()
         self.has_stepped = False
-        self._has_own_optimizer = self._suspects_copies = False
+        self._has_own_optimizer = self._suspects_copies = self._is_muted = False
         #: Gives the x-axis. Without it, our values join the next row that is logged.
         self._trainer: Callable[[], Any] = lambda: None
         self._holds: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
@@ -102,13 +102,14 @@ class Watcher:
         self._model = weakref.ref(nn.Module())
 
     def has_missed_training(self) -> bool:
-        has_gradients = any(parameter.grad is not None for _, parameter in self._named())
-        return self.model is not None and not self.has_stepped and (has_gradients or self._suspects_copies)
+        has_trained = self._suspects_copies or any(parameter.grad is not None for _, parameter in self._named())
+        return self.model is not None and has_trained and not self.has_stepped and not self._is_muted
 
     # The optimizer's steps
 
     def wants(self, optimizer: Optimizer) -> bool:
-        if self.model is None or ((trainer := self._trainer()) is not None and lightning.mutes_loggers(trainer)):
+        self._is_muted = (trainer := self._trainer()) is not None and lightning.mutes_loggers(trainer)
+        if self.model is None or self._is_muted:
             return False
         if optimizer not in self._holds:
             self._holds[optimizer] = not _ids(optimizer).isdisjoint(map(id, self.model.parameters()))
