@@ -53,5 +53,5 @@ if __name__ == "__main__":
     parser.add_argument("fault", choices=["none", "sleep", "skip", "loader", "shapes", "fallback"])
     logger = XlaSafeWandbLogger(project="diagnose", stall_timeout=TIMEOUT, health=True)
     quiet = {"enable_progress_bar": False, "enable_checkpointing": False}
-    trainer = L.Trainer(accelerator="tpu", max_epochs=1, log_every_n_steps=1, logger=logger, **quiet)
+    trainer = L.Trainer(accelerator="tpu", max_epochs=1, log_every_n_steps=8, logger=logger, **quiet)
     trainer.fit(Model(parser.parse_args().fault))

@@ -177,5 +177,5 @@ def test_a_bad_value_is_refused_before_a_run_exists(here, kind, wrong):
 )
 def test_the_example(tmp_path, fault, code, said):
     job = Job(tmp_path, ROOT / "examples/diagnose.py", fault, layout="2x2").wait(code)
-    waited = sum(seconds for _, seconds in job.run().series("health/input_wait"))  # XLA's loader delivers in bursts
-    assert said in " ".join(job.warnings) if said else waited > 4
+    summary = job.run().summary
+    assert said in " ".join(job.warnings) if said else summary["health/input_wait"] > summary["health/step_time"] / 2
