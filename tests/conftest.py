@@ -2,6 +2,7 @@ import importlib.util
 import os
 import signal
 import sys
+import warnings
 
 # Before anything imports wandb or torch-xla: no test may reach beyond loopback.
 for _name in [name for name in os.environ if name.startswith("WANDB_")]:
@@ -25,6 +26,7 @@ import pytest  # noqa: E402
 import wandb  # noqa: E402
 from harness import Job  # noqa: E402
 
+from lightning_wandb_xla.notices import LoggingWarning  # noqa: E402
 from lightning_wandb_xla.session import process  # noqa: E402
 from lightning_wandb_xla.testing import LocalServer  # noqa: E402
 
@@ -56,6 +58,14 @@ def no_job_outlives_its_module():
     yield
     while Job.started:
         Job.started.pop().kill()
+
+
+@pytest.fixture(autouse=True)
+def no_unexpected_warning():
+    """Making it an error would not do: the package then prints the warning, and goes on."""
+    with warnings.catch_warnings(record=True) as caught:
+        yield
+    assert [str(one.message) for one in caught if one.category is LoggingWarning] == []
 
 
 @pytest.fixture

@@ -103,7 +103,7 @@ def test_a_server_and_its_jobs_end_with_their_owner(tmp_path):
     text = f"""
         import os, sys, time, warm
         server, env = warm.Server(["torch"], os.environ), {{**os.environ, warm.ID: "1" * 32}}
-        print(warm.Forked(server, [sys.executable, "{sleeper}"], ".", env, "log").pid)
+        print(warm.Forked(server, [sys.executable, "{sleeper}"], "{tmp_path}", env, "{tmp_path}/log").pid)
         time.sleep(100)
     """
     owner = Job(tmp_path, textwrap.dedent(text), prefix=["-c"], env={"PYTHONPATH": str(ROOT / "tests")})

@@ -73,6 +73,7 @@ def test_nothing_is_sent_to_a_service_that_we_ended(tmp_path):
     assert "Traceback" not in job.output
 
 
+@pytest.mark.filterwarnings("ignore:.*Later scalar rows are kept in")  # from the stuck send, once the service is ended
 def test_every_wait_on_a_frozen_service_has_a_bound(here, monkeypatch, capsys):
     for module, name in ((sender, "DEADLINE"), (sender, "PACE_DEADLINE"), (connection, "SLOW"), (ending, "PATIENCE")):
         monkeypatch.setattr(module, name, 0.2)
@@ -89,7 +90,7 @@ def test_every_wait_on_a_frozen_service_has_a_bound(here, monkeypatch, capsys):
         assert run.summary.get("best") is None
         common.trainer(logger, enable_checkpointing=True).fit(common.Regression())
         logger.finish()
-    assert f"wandb sync {Path(run.dir).parent}" in str(caught[-1].message)
+    assert any(f"wandb sync {Path(run.dir).parent}" in str(one.message) for one in caught)
     assert "Rows that did not reach the run" in capsys.readouterr().err
     monkeypatch.undo()
     with XlaSafeWandbLogger(save_dir=here / "next") as logger:
