@@ -33,6 +33,12 @@ def two_holders(path, **init):
     return Holder(run, path), Holder(opening.attach(Handle.of(run), None, {}), path)
 
 
+def finished(holder, path):
+    holder.run.finish()
+    wandb.teardown()  # in older releases, wandb's own finish returns before the file is whole
+    return read_run(path)
+
+
 def relabel(run):
     run.name, run.tags = "new", [*(tag for tag in run.tags if tag != "dropped"), "added"]
 
@@ -49,8 +55,7 @@ def test_changes_that_cross_are_all_kept(here, order):
     steps = {"a": [lambda: a.change(relabel), a.exchange], "b": [lambda: b.change(stall), b.exchange]}
     for who in order:
         steps[who].pop(0)()
-    a.run.finish()
-    run = read_run(here)
+    run = finished(a, here)
     assert (run.name, run.notes, sorted(run.tags)) == ("new", "noted", ["added", "kept", "stalled"])
 
 
@@ -93,8 +98,7 @@ def test_a_change_that_is_made_during_an_exchange(here, monkeypatch):
         patch.setattr(SharedFolder, "read_all", lambda *args: a.change(relabel) or read_all(*args))
         a.exchange()
     a.exchange()
-    a.run.finish()
-    run = read_run(here)
+    run = finished(a, here)
     assert (run.name, run.notes, sorted(run.tags)) == ("new", "noted", ["added", "kept", "stalled"])
 
 
@@ -104,8 +108,7 @@ def test_a_second_failure_does_not_undo_a_tag_that_is_not_yet_known(here):
     a.exchange(), b.exchange()
     b.change(stall)
     a.change(lambda run: report.show(run, [["first", ""], ["second", ""]]))
-    a.run.finish()
-    assert read_run(here).tags == ["kept", "dropped", "failed", "stalled"]
+    assert finished(a, here).tags == ["kept", "dropped", "failed", "stalled"]
 
 
 def test_a_stall_that_is_tagged_as_the_job_fails(here, monkeypatch):
@@ -127,5 +130,5 @@ def test_a_failure_does_not_bring_back_an_old_config_value(here):
     a, b = two_holders(here, config={"lr": 1})
     b.change(lambda run: run.config.update({"lr": 2}, allow_val_change=True))
     a.change(lambda run: report.show(run, [["line", ""]]))
-    a.run.finish()
-    assert read_run(here).config == {"lr": 2} and "failed" in read_run(here).tags
+    run = finished(a, here)
+    assert run.config == {"lr": 2} and "failed" in run.tags
