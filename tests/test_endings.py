@@ -198,3 +198,16 @@ def test_a_pools_worker_attaches_only_to_write(pools):
     run = pools.run("parent")
     assert pools.note("read")["found"] == [[run.id, run.id, 7, 7, None]] * 2 and len(pools.notes("_attach")) == 1
     assert (run.config["from_pool"], run.series("tag"), run.exit_code, run.preempted) == (1, common.tags(1), 0, False)
+
+
+def test_a_pools_idle_worker_ends_though_sigterm_does_not_interrupt_its_wait(tmp_path):
+    job = Job(tmp_path, "missed_sigterm.py", "in_a_pools_lock").wait()
+    assert job.notes("signalled")
+    assert job.note("child")["code"] == -signal.SIGTERM
+    assert (job.run().exit_code, job.run().preempted, job.run().series("tag")) == (0, False, common.tags(1))
+
+
+def test_a_child_that_gets_sigterm_as_it_is_forked_dies_of_it(tmp_path):
+    job = Job(tmp_path, "missed_sigterm.py", "in_a_fork").wait()
+    assert job.note("child")["code"] == -signal.SIGTERM and job.note("parent")["blocked"] == []
+    assert (job.run().exit_code, job.run().preempted, job.run().series("tag")) == (0, False, common.tags(1))

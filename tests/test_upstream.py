@@ -8,6 +8,8 @@ import contextlib
 import functools
 import importlib
 import inspect
+import multiprocessing.pool
+import multiprocessing.queues
 import os
 import sys
 import textwrap
@@ -161,6 +163,11 @@ def test_filelock_still_refuses_forks_that_overlap(tmp_path):
         fork()
     """
     assert "os.fork is unsafe while filelock" in Job(tmp_path, textwrap.dedent(script), prefix=["-c"]).wait().output
+
+
+def test_a_pool_still_keeps_the_lock_that_its_idle_workers_wait_for():
+    assert "inqueue._rlock.acquire()" in inspect.getsource(multiprocessing.pool.Pool._help_stuff_finish)
+    assert "with self._rlock:" in inspect.getsource(multiprocessing.queues.SimpleQueue.get)
 
 
 def test_wandb_still_has_the_faults_that_we_work_around(tmp_path):

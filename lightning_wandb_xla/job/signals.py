@@ -63,7 +63,6 @@ class _Shutdown:
 
 _shutdown = _Shutdown()
 protected = _shutdown.protected
-os.register_at_fork(after_in_child=_shutdown.reset)
 
 
 class _OnTerm:
@@ -131,12 +130,37 @@ def install(is_needed: Callable[[], object], flush: Action, finish: Action, exit
     """
     current = signal.getsignal(signal.SIGTERM)  # None: set by C code, which we could not call
     if _in_main_thread() and current not in (None, signal.SIG_IGN) and not isinstance(current, _OnTerm):
+        python.keep_pool_worker_awake()
         signal.signal(signal.SIGTERM, _OnTerm(is_needed, flush, finish, exit))
 
 
 def uninstall() -> None:
     if _in_main_thread() and isinstance(current := signal.getsignal(signal.SIGTERM), _OnTerm):
         signal.signal(signal.SIGTERM, current.earlier)
+
+
+class _Fork(threading.local):
+    """Python forgets a signal that a child catches as it is forked. So SIGTERM waits until our handler is gone."""
+
+    _is_held = False
+
+    def hold(self) -> None:
+        if isinstance(signal.getsignal(signal.SIGTERM), _OnTerm):
+            self._is_held = signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def release(self) -> None:
+        if self._is_held:
+            self._is_held = False
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+    def start_child(self) -> None:
+        _shutdown.reset()
+        uninstall()
+        self.release()
+
+
+_fork = _Fork()
+os.register_at_fork(before=_fork.hold, after_in_parent=_fork.release, after_in_child=_fork.start_child)
 
 
 @contextlib.contextmanager

@@ -187,7 +187,6 @@ def _after_fork() -> None:
     lock, _has_child_exit, _at_exit_began = threading.RLock(), False, False
     _thread.count(-_thread.stages)
     received.clear()
-    signals.uninstall()
     if everyone:
         cores.forked()
     for session in list(everyone):

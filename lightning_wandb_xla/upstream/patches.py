@@ -123,6 +123,14 @@ FORK = Patch(
     "From Python 3.12, filelock fails forks that overlap, and the core then waits for its DataLoader for ever.",
 )
 
+# Python, in a worker of a multiprocessing.Pool that has a run open.
+LOCK_WAIT = Patch(
+    ("multiprocessing.synchronize",),
+    "SemLock.__enter__",
+    Scope.POOL_WORKER,
+    "A pool's idle worker can sleep through a SIGTERM that has a handler, and the pool then waits for it for ever.",
+)
+
 # torch-xla
 CORE_START = Patch(
     ("torch_xla._internal.pjrt",), "_SpawnFn.__call__", Scope.WORKER, "No hook runs in a core before the user's code."

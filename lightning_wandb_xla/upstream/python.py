@@ -1,6 +1,7 @@
 """Private names of the standard library."""
 
 import multiprocessing
+import multiprocessing.synchronize
 import multiprocessing.util
 import os
 import sys
@@ -73,17 +74,37 @@ def pool_task(module: str, function: str) -> Future[Any] | None:
     return None
 
 
+def _is_pool_worker() -> bool:
+    return getattr(child_task()[0], "__module__", "") == "multiprocessing.pool"
+
+
 def is_idle_pool_worker(frame: FrameType | None) -> bool:
     """Whether this is a worker of a ``multiprocessing.Pool``, and ``frame`` is not inside one of its tasks."""
-    target = child_task()[0]
-    if getattr(target, "__module__", "") != "multiprocessing.pool":
+    if not _is_pool_worker():
         return False
     in_task = False
     for outer in stack(frame):
-        if outer.f_code is target.__code__:
+        if outer.f_code is child_task()[0].__code__:
             return not in_task
-        in_task |= not module_of(outer).startswith("multiprocessing")
+        in_task |= not module_of(outer).startswith(("multiprocessing", __package__))  # we wrap its wait for a task
     return True
+
+
+def keep_pool_worker_awake() -> None:
+    """Python runs a handler only between waits, and a signal that comes just before a wait does not end it.
+
+    ``Pool.terminate`` takes the lock that idle workers wait for, keeps it, and at once sends them SIGTERM.
+    """
+
+    def enter(original: Callable[[Any], bool], lock: Any) -> bool:
+        if not _is_pool_worker():
+            return original(lock)
+        while not lock.acquire(timeout=1):
+            pass
+        return True
+
+    if _is_pool_worker() or importing_main_again():  # a spawned child does not know yet what it will be
+        patches.LOCK_WAIT.wrap(enter)
 
 
 def before_thread_start(hook: Callable[[threading.Thread], None]) -> None:
