@@ -207,7 +207,13 @@ def test_a_pools_idle_worker_ends_though_sigterm_does_not_interrupt_its_wait(tmp
     assert (job.run().exit_code, job.run().preempted, job.run().series("tag")) == (0, False, common.tags(1))
 
 
-def test_a_child_that_gets_sigterm_as_it_is_forked_dies_of_it(tmp_path):
-    job = Job(tmp_path, "missed_sigterm.py", "in_a_fork").wait()
+@pytest.mark.parametrize("moment", ["in_a_fork", "in_an_interrupted_fork"])
+def test_a_child_that_gets_sigterm_as_it_is_forked_dies_of_it(tmp_path, moment):
+    job = Job(tmp_path, "missed_sigterm.py", moment).wait()
+    assert bool(job.notes("interrupted")) == (moment == "in_an_interrupted_fork")
     assert job.note("child")["code"] == -signal.SIGTERM and job.note("parent")["blocked"] == []
     assert (job.run().exit_code, job.run().preempted, job.run().series("tag")) == (0, False, common.tags(1))
+
+
+def test_the_users_handler_does_not_run_in_a_child_that_is_half_set_up(tmp_path):
+    assert Job(tmp_path, "missed_sigterm.py", "in_a_fork_with_a_handler").wait().note("child")["code"] == 0

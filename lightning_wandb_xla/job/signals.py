@@ -140,18 +140,25 @@ def uninstall() -> None:
 
 
 class _Fork(threading.local):
-    """Python forgets a signal that a child catches as it is forked. So SIGTERM waits until our handler is gone."""
+    """Python forgets a signal that a child catches as it is forked. So SIGTERM waits until our handler is gone.
+
+    Changing the mask runs other signals' handlers, which may raise. So the flag is set first and cleared last.
+    """
 
     _is_held = False
 
     def hold(self) -> None:
-        if isinstance(signal.getsignal(signal.SIGTERM), _OnTerm):
-            self._is_held = signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        handler = signal.getsignal(signal.SIGTERM)
+        # Not for a handler of the user's, which would run before the child is set up.
+        replaces_default = isinstance(handler, _OnTerm) and handler.earlier == signal.SIG_DFL
+        if replaces_default and signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, []):
+            self._is_held = True
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
     def release(self) -> None:
         if self._is_held:
-            self._is_held = False
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+            self._is_held = False
 
     def start_child(self) -> None:
         _shutdown.reset()

@@ -123,11 +123,11 @@ FORK = Patch(
     "From Python 3.12, filelock fails forks that overlap, and the core then waits for its DataLoader for ever.",
 )
 
-# Python, in a worker of a multiprocessing.Pool that has a run open.
+# Python. A spawned child gets it too, before it knows whether it is a pool's worker. If not, calls are passed on.
 LOCK_WAIT = Patch(
     ("multiprocessing.synchronize",),
     "SemLock.__enter__",
-    Scope.POOL_WORKER,
+    Scope.CHILD,
     "A pool's idle worker can sleep through a SIGTERM that has a handler, and the pool then waits for it for ever.",
 )
 

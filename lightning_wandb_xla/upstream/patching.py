@@ -22,7 +22,7 @@ class Scope(enum.Enum):
     RUN = "the last run ends"
     LOGGER = "the last logger is gone"
     WORKER = "the XLA worker exits"
-    POOL_WORKER = "the pool's worker exits"
+    CHILD = "the child process exits"
 
 
 class Override:

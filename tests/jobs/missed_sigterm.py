@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import multiprocessing
+import os
 import signal
 import sys
 import threading
@@ -45,15 +46,36 @@ def in_a_pools_lock():
         pool._inqueue._rlock.release()
 
 
-def in_a_fork():
+def fork_a_child_that_gets_sigterm(seconds):
     XlaSafeWandbLogger().log_metrics({"tag": 0.0}, 0)
     # C's hook runs before Python sets up the child. No Python code may run in it, or the handler would too.
     libc = ctypes.PyDLL(None)
     hook = ctypes.PYFUNCTYPE(None)(functools.partial(libc["raise"], int(signal.SIGTERM)))
     libc["__register_atfork"](None, None, hook, None)
-    (child := fork.Process(target=time.sleep, args=[200])).start()
+    (child := fork.Process(target=time.sleep, args=[seconds])).start()
     report(child)
     common.note("parent", blocked=list(signal.pthread_sigmask(signal.SIG_BLOCK, [])))
+
+
+def in_a_fork():
+    fork_a_child_that_gets_sigterm(200)
+
+
+def in_an_interrupted_fork():
+    def interrupted(how, signals, original=signal.pthread_sigmask):
+        earlier = original(how, signals)  # which also runs the handlers of signals that have come meanwhile
+        if how == signal.SIG_BLOCK and signal.SIGTERM in signals:
+            common.note("interrupted")
+            raise KeyboardInterrupt
+        return earlier
+
+    signal.pthread_sigmask = interrupted
+    in_a_fork()
+
+
+def in_a_fork_with_a_handler():
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(3))
+    fork_a_child_that_gets_sigterm(0)
 
 
 def report(child):
