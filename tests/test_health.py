@@ -107,6 +107,12 @@ def test_under_ddp(tmp_path):
     assert log_of(job.run("failing"), 1).endswith("ValueError: only on core 1\n")
 
 
+def test_a_log_reaches_the_run_if_the_writer_dies_while_saving_it(tmp_path):
+    job = Job(tmp_path, "unhealthy.py", "ddp_fork", "killed").wait()
+    assert "out 0\n" in log_of(job.run("killed"), 0)
+    assert "SIGKILL" in (job.run("killed").path / "files/failure.txt").read_text()
+
+
 def test_a_log_has_what_is_printed_beside_a_rich_bar_on_a_terminal(here, monkeypatch):
     monkeypatch.setattr(rich, "_console", None)
     bar = RichProgressBar(console_kwargs={"force_terminal": True, "force_interactive": True})

@@ -78,16 +78,27 @@ def changed(folder: Path, run_folder: str) -> list[Path]:
 
     def is_newer(log: Path) -> bool:
         copy = Path(run_folder, "logs", log.name)
-        return not copy.exists() or copy.stat().st_mtime_ns != log.stat().st_mtime_ns
+        return not copy.exists() or _stamp(copy) != _stamp(log)
 
     return [log for log in folder.glob("core-*.log") if is_newer(log)]
 
 
+def _stamp(file: Path) -> tuple[int, int]:
+    """With the size, since two writes may fall in one tick of the file system's clock."""
+    status = file.stat()
+    return status.st_mtime_ns, status.st_size
+
+
 def save(logs: list[Path], run: wandb_run.Run) -> None:
-    """Both a launcher and its writer may be doing this."""
+    """Both a launcher and its writer may be doing this, and the writer may end at any point.
+
+    So a copy gets its log's time, which marks it as saved, only once wandb has been told of it.
+    """
     (target := Path(run.dir, "logs")).mkdir(exist_ok=True)
     for log in logs:
         draft, then = target.parent.parent / f".{log.name}.{os.getpid()}.{threading.get_ident()}", log.stat()
         draft.write_bytes(log.read_bytes())
-        os.utime(draft, ns=(then.st_atime_ns, then.st_mtime_ns))
-        run.save(str(draft.replace(target / log.name)), base_path=run.dir, policy="now")
+        os.utime(draft, (0, 0))
+        with draft.open("rb") as copy:  # by its descriptor, since the other process may replace it
+            run.save(str(draft.replace(target / log.name)), base_path=run.dir, policy="now")
+            os.utime(copy.fileno(), ns=(then.st_atime_ns, then.st_mtime_ns))

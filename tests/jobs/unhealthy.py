@@ -1,15 +1,33 @@
 """SETUP FAULT...: one ``fit`` of 16 steps for each fault, in a folder of its name."""
 
+import os
+import signal
 import sys
+import threading
 import time
 
 import common
 import torch
+import wandb
 from common import note
 
 from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.session import parts
 
 DELAY = 0.2
+
+
+def die_while_saving_own_log():
+    """After it has been copied to the run's folder, and before wandb is told."""
+    save = wandb.Run.save
+
+    def die_or_save(run, path, **kwargs):
+        if path.endswith("core-0.log"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return save(run, path, **kwargs)
+
+    wandb.Run.save, parts.LOG_PERIOD = die_or_save, 0
+    threading.Event().wait()
 
 
 class Model(common.Regression):
@@ -27,6 +45,8 @@ class Model(common.Regression):
             x = x * torch.unique(torch.ones_like(x))
         if self.fault == "failing" and (self.global_step, self.global_rank) == (3, 1):
             raise ValueError("only on core 1")
+        if self.fault == "killed" and (self.global_step, self.global_rank) == (3, 0):
+            die_while_saving_own_log()
         self.log("loss", self.loss((x, y)))
         return super().training_step((x, y))
 
