@@ -1,8 +1,10 @@
 """Which cores are running, and which have failed."""
 
 import os
+import time
 import traceback
 from collections.abc import Callable
+from typing import NamedTuple
 
 from lightning_wandb_xla import notices
 from lightning_wandb_xla.job import credentials
@@ -12,6 +14,16 @@ from lightning_wandb_xla.job.folder import SharedFolder, is_alive
 _CLEAN_STOPS = {"_TunerExitException", "TrialPruned"}
 
 
+class _Raised(NamedTuple):
+    #: By ``time.monotonic``, which the processes of a host share.
+    at: float
+    #: The cores whose process had died by then.
+    dead: list[str]
+    pid: int
+    line: str
+    trace: str
+
+
 def is_failure(error: BaseException | None) -> bool:
     if error is None or _CLEAN_STOPS.intersection(kind.__name__ for kind in type(error).__mro__):
         return False
@@ -19,7 +31,7 @@ def is_failure(error: BaseException | None) -> bool:
 
 
 def arrive(folder: SharedFolder, ordinal: int) -> None:
-    if (earlier := folder.read(f"failure-{ordinal}")) and earlier[2] != os.getpid():  # in an earlier launch
+    if (earlier := folder.read(f"failure-{ordinal}")) and _Raised(*earlier).pid != os.getpid():  # another launch's
         folder.remove(f"failure-{ordinal}")
     folder.post(f"running-{ordinal}", os.getpid())
 
@@ -34,8 +46,11 @@ def summary(error: BaseException) -> str:
 
 
 def post(folder: SharedFolder, ordinal: int | None, error: BaseException) -> None:
+    """A core's first error stands: what follows it, such as its ``SystemExit``, does not name the cause."""
     name, who = ("launcher", "the launcher") if ordinal is None else (ordinal, f"core {ordinal}")
-    folder.post(f"failure-{name}", [f"{who}: {summary(error)}", traceback_of(error), os.getpid()])
+    if ordinal is None or not folder.read(f"failure-{name}"):
+        at, dead = time.monotonic(), list(_cores(folder, alive=False))
+        folder.post(f"failure-{name}", _Raised(at, dead, os.getpid(), f"{who}: {summary(error)}", traceback_of(error)))
 
 
 def traceback_of(error: BaseException) -> str:
@@ -74,9 +89,13 @@ def any_raised(folder: SharedFolder) -> bool:
 
 
 def found(folder: SharedFolder) -> list[list[str]]:
-    """A line and a traceback for each failure, cores first."""
-    killed = [[f"core {name.removeprefix('running-')}: its process died", ""] for name in _cores(folder, alive=False)]
-    return [*(note[:2] for note in folder.read_all("failure-").values()), *killed]
+    """A line and a traceback for each failure. The earliest comes first, since it tends to cause the others."""
+    raised = sorted(_Raised(*note) for note in folder.read_all("failure-").values())
+    dead = {
+        name: [f"core {name.removeprefix('running-')}: its process died", ""] for name in _cores(folder, alive=False)
+    }
+    first = [dead.pop(name) for name in list(dead) if raised and name in raised[0].dead]
+    return [*first, *([one.line, one.trace] for one in raised), *dead.values()]
 
 
 def clear(folder: SharedFolder) -> None:
