@@ -5,7 +5,7 @@ from pathlib import Path
 
 import common
 import pytest
-from harness import Job, xla
+from harness import Job, until, xla
 
 SETUPS = [  # layout, arguments, cores
     xla(("v3-8", ["tpu", "0"], 8), id="4x2-writer-last"),
@@ -25,6 +25,9 @@ def job(request, tmp_path_factory):
     layout, args, cores = request.param
     job = Job(tmp_path_factory.mktemp("job"), "everything.py", *args, layout=layout).wait()
     job.cores, job.threaded, job.setup = cores, layout in ("v3-8", "1x8"), args[0]
+    if job.setup == "ddp":  # Lightning does not wait for the ranks that it starts
+        ranks = {note["pid"] for note in job.notes("core")}
+        until(lambda: ranks.isdisjoint(process.pid for process in job.processes()), 60)
     return job
 
 

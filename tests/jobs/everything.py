@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 import threading
+import time
 from pathlib import Path
 
 import common
@@ -110,6 +111,7 @@ class Model(common.Regression):
 
 
 if __name__ == "__main__":
+    parent = os.getppid()
     extra = {"strategy": OrderedRankWrites()} if sys.argv[2:] else {}
     checkpoint = ModelCheckpoint(monitor="val")
     loggers = [logger, CSVLogger("csv"), TensorBoardLogger("tb")]
@@ -129,3 +131,6 @@ if __name__ == "__main__":
     trainer.validate(model, verbose=False)
     trainer.test(model, verbose=False)
     trainer.predict(model, return_predictions=False)
+    # Under ddp either rank may exit first. The harder order is this one, where the run has ended before rank 1 does.
+    while os.environ.get("LOCAL_RANK") == "1" and os.getppid() == parent:
+        time.sleep(0.02)
