@@ -33,12 +33,16 @@ def note(kind, **facts):
             file.write(json.dumps({"kind": kind, "pid": os.getpid(), **facts}, default=str) + "\n")
 
 
+def wait_until(condition, complaint):
+    deadline = time.monotonic() + 200
+    while not condition():
+        assert time.monotonic() < deadline, complaint
+        time.sleep(0.02)
+
+
 def wait_for(name):
     """Until ``Job.tell(name)``, or another core's ``tell(name)``."""
-    deadline = time.monotonic() + 200
-    while not os.path.exists(f"{os.environ['JOB_NOTES']}.{name}"):
-        assert time.monotonic() < deadline, f"never told {name}"
-        time.sleep(0.02)
+    wait_until(lambda: os.path.exists(f"{os.environ['JOB_NOTES']}.{name}"), f"never told {name}")
 
 
 def tell(name):

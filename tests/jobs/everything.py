@@ -4,7 +4,6 @@ import importlib
 import os
 import sys
 import threading
-import time
 from pathlib import Path
 
 import common
@@ -132,5 +131,5 @@ if __name__ == "__main__":
     trainer.test(model, verbose=False)
     trainer.predict(model, return_predictions=False)
     # Under ddp either rank may exit first. The harder order is this one, where the run has ended before rank 1 does.
-    while os.environ.get("LOCAL_RANK") == "1" and os.getppid() == parent:
-        time.sleep(0.02)
+    if os.environ.get("LOCAL_RANK") == "1":
+        common.wait_until(lambda: os.getppid() != parent, "the launcher never ended")
