@@ -4,7 +4,7 @@ import json
 
 import common
 import pytest
-from harness import Job, free_port
+from harness import Job, free_port, until
 
 
 def variables(cluster, node, folder):
@@ -62,6 +62,7 @@ def test_children_and_processes_without_a_strategy(tmp_path):
 
 def test_stages_after_a_ddp_fit(tmp_path):
     job = Job(tmp_path, "after_ddp.py").wait()
+    until(lambda: not job.processes(), 60)  # Lightning does not wait for rank 1, whose note we need
     assert job.run("first").series("tag") == job.run("second").series("tag") == common.tags(4)
     assert [note["version"] for note in job.notes("second")] == [job.run("second").id] * 2
     assert len(job.run("lone").series("test")) == 1
