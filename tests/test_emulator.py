@@ -1,4 +1,5 @@
 import csv
+import types
 
 import common
 import pytest
@@ -78,15 +79,19 @@ def test_a_read_waits_for_the_device_time_of_each_step(setups):
 
 
 def test_once_a_device_trains_only_a_sync_after_a_backward_pass_is_a_step(monkeypatch):
-    steps, clock = [], device_time.Clock(0)
+    calls, slept, clock = [], [], device_time.Clock(0)
     monkeypatch.setattr(device_time.xla_events, "has_pending", lambda device: device == 0)
-    monkeypatch.setattr(device_time.xla_host_call, "call", lambda label, function, until, *_: steps.append(until))
+    monkeypatch.setattr(device_time.xla_host_call, "call", lambda label, *call: calls.append(call[:2]))
+    monkeypatch.setattr(device_time, "time", types.SimpleNamespace(monotonic=lambda: 5.0, sleep=slept.append))
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device: tensor)
     for _ in range(2):
         clock.on_backward()
-        clock.before_sync(1000)
-        clock.before_sync(1000)
-    assert len(steps) == 2 and steps[1] - steps[0] == 1000 * 10**9
+        for _ in range(2):
+            clock.before_sync(1000)
+            clock.after_sync()
+    for sleep, step in calls:
+        sleep(step, [])
+    assert slept == [1000, 2000]
 
 
 def test_torchrun_trains_and_a_failure_at_exit_fails_the_job(tmp_path):

@@ -1,4 +1,3 @@
-import contextlib
 import functools
 import threading
 import tracemalloc
@@ -8,7 +7,6 @@ import pytest
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.notices import LoggingWarning
 from lightning_wandb_xla.run import sender
-from lightning_wandb_xla.run.rows import STEP, History, Row
 from lightning_wandb_xla.testing import read_run
 
 
@@ -53,32 +51,11 @@ def test_a_new_step_waits_for_the_rows_of_the_step_before_last(here):
         assert sent == ["row"]
 
 
-def test_quick_jobs_that_are_due_at_once_run_together_and_are_done_only_after_that():
-    done, gate = [], threading.Event()
-
-    @contextlib.contextmanager
-    def together():
-        done.append("(")
-        yield
-        done.append(f") with {box.waiting_rows} waiting")
-
-    box = sender.Sender(lambda cause, rows: done.append(cause) if rows else None, together)
-    box.put(gate.wait, rows=0)
-    for name in ("a", "b", "slow", "c"):
-        box.put(functools.partial(done.append, name), is_quick=name != "slow")
-    gate.set()
-    assert box.flush() and done == ["(", "a", "b", ") with 4 waiting", "slow", "c"]
-    box.put((alone := threading.Event()).set, is_quick=True)
-    assert alone.wait(60)
+def test_a_quick_job_is_done_though_no_other_follows():
+    box = sender.Sender(lambda cause, rows: None)
+    box.put((done := threading.Event()).set, is_quick=True)
+    assert done.wait(60)
     box.close()
-
-
-def test_our_own_rows_do_not_move_the_axis_of_a_direct_row():
-    written = []
-    history = History(lambda data, step, commit: written.append(data))
-    for row in (Row({STEP: 9}), Row({STEP: 7, "late": 1}, kind="aside"), Row({"direct": 1})):
-        history.add(row)
-    assert written[-1] == {"direct": 1, STEP: 9}
 
 
 def test_memory_is_flat(here):

@@ -11,8 +11,10 @@ import inspect
 import multiprocessing.pool
 import multiprocessing.queues
 import os
+import re
 import sys
 import textwrap
+from pathlib import Path
 from unittest import mock
 
 import common
@@ -25,7 +27,7 @@ from wandb.sdk.lib.service.service_connection import ServiceConnection
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.notices import LoggingWarning
-from lightning_wandb_xla.upstream import lightning_loaders, lightning_metrics, patching
+from lightning_wandb_xla.upstream import lightning_loaders, lightning_metrics, patches, patching
 
 TRAINERS, FABRICS = ("lightning.pytorch", "pytorch_lightning"), ("lightning.fabric", "lightning_fabric")
 LOGGING = "trainer.connectors.logger_connector"
@@ -203,28 +205,41 @@ def test_every_way_of_finishing_a_run_reaches_us(here):
 
 
 @pytest.mark.xla
-def test_torch_xla_still_needs_our_two_precautions(tmp_path):
+def test_torch_xla_still_needs_our_precautions(tmp_path):
     script = """
         import torch, torch_xla
-        from lightning_wandb_xla.upstream import torch as ours, xla
+        from lightning_wandb_xla.upstream import xla_tensors
         total = torch.tensor(2.0, device="xla") * 2
         torch_xla.sync(wait=True)
         clone = total.clone()
         pending = torch_xla._XLAC._check_tensor_need_materialization([clone])
-        print("found", xla.is_computed(total), xla.is_computed(clone), pending)
-        old = ours.current_value(total)
+        print("found", xla_tensors.is_computed(total), xla_tensors.is_computed(clone), pending)
+        other, same = total * 2, xla_tensors.are_same
+        print("found", [same([other - total], [one]) for one in (other - total, total - other, total * 3 - total)])
+        old = xla_tensors.unwrapped(total)
         total += 3
         torch_xla.sync(wait=True)
         try:
-            xla.read([old])
+            xla_tensors.read([old])
         except RuntimeError as error:
             print("found", "donated" in str(error))
     """
     output = Job(tmp_path, textwrap.dedent(script), prefix=["-c"]).wait().output
     assert [line for line in output.splitlines() if line.startswith("found")] == [
         "found True False [False]",
+        "found [True, False, False]",
         "found True",
     ]
+
+
+@pytest.mark.xla
+def test_torch_xla_has_no_other_call_that_reuses_a_buffer():
+    import torch_xla
+
+    sources = "".join(file.read_text() for file in Path(torch_xla.__file__).parent.rglob("*.py"))
+    called = set(re.findall(r"_XLAC\.(\w*(?:_sync_[lm]|step_marker|run_cached|clear_pending)\w*)\(", sources))
+    patched = (patches.SYNC, patches.PARTIAL_SYNC, patches.COMPILED_STEP, patches.CLEAR_PENDING)
+    assert called == {patch.path.removeprefix("_XLAC.") for patch in patched}
 
 
 def test_the_marks_of_sharded_parameters():

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_wandb_xla.upstream import lightning, xla
+from lightning_wandb_xla.upstream import lightning, xla, xla_tensors
 
 
 def describe(callback: Any, name: str, policy: str) -> list[dict[str, Any]]:
@@ -41,4 +41,4 @@ def _scores(callback: Any) -> dict[str, Any]:
 def _number(score: Any) -> Any:
     if not isinstance(score, Tensor):
         return score
-    return None if xla.holds(score) and not xla.is_computed(score) else score.item()  # the writer is alone here
+    return None if xla.holds(score) and not xla_tensors.is_computed(score) else score.item()  # the writer is alone here

@@ -1,4 +1,4 @@
-"""Takes Lightning's reads of logged tensors off the training thread, for loggers and for the progress bar.
+"""Takes Lightning's reads of logged tensors out of the step, for loggers and for the progress bar.
 
 It acts only on XLA, and only where the job has our logger with ``defer_metrics``.
 """
@@ -14,13 +14,13 @@ from typing import Any
 from torch import Tensor
 
 from lightning_wandb_xla.adapter.holder import ours
-from lightning_wandb_xla.metrics import deferred, relay
+from lightning_wandb_xla.metrics import relay, snapshot
 from lightning_wandb_xla.metrics.bar import Bar
 from lightning_wandb_xla.metrics.numbers import Numbers, can_wait
 from lightning_wandb_xla.ranks.cores import ALONE
 from lightning_wandb_xla.run.rows import PLAIN
 from lightning_wandb_xla.session.session import Session
-from lightning_wandb_xla.upstream import lightning_metrics, patches, xla
+from lightning_wandb_xla.upstream import lightning_metrics, patches, xla_tensors
 
 
 class _Thread(threading.local):
@@ -112,7 +112,9 @@ def _fabric_log(original: Any, fabric: Any, metrics: Mapping[str, Any], step: in
         return original(fabric, metrics, step)
     row, session = dict(metrics), ours(fabric.loggers)[0]._session
     # Fabric's own read is safe under a rank check. To hold a pending tensor would change that core's next graph.
-    is_pending = fabric.world_size > 1 and not all(xla.is_computed(one) for one in row.values() if can_wait(one))
+    is_pending = fabric.world_size > 1 and not all(
+        xla_tensors.is_computed(one) for one in row.values() if can_wait(one)
+    )
     if is_pending and not session.parts.pending_keys.all_log(fabric.global_rank, row):
         row = _computed(row)
     _put_off(fabric.loggers, row, lambda logger, row: logger.log_metrics(metrics=row, step=step))
@@ -124,7 +126,7 @@ def _is_scalar(value: object) -> bool:
 
 def _computed(row: dict[str, Any]) -> dict[str, Any]:
     keys = [key for key, value in row.items() if can_wait(value)]
-    return {**row, **dict(zip(keys, deferred.computed([row[key] for key in keys]), strict=True))}
+    return {**row, **dict(zip(keys, snapshot.computed([row[key] for key in keys]), strict=True))}
 
 
 def _want_numbers(loggers: list[Any]) -> list[Any]:
@@ -152,9 +154,11 @@ def _put_off(loggers: list[Any], row: dict[str, Any], log: Callable[[Any, dict[s
             log(logger, numbers)
 
     if others := _want_numbers(loggers):
-        row = _computed(row)  # one core alone may call their `save`, and must not have to run a graph for it
-        numbers = Numbers(row)  # before our own row, whose transfer then brings these along
-        ours(loggers)[0]._session.recorder.read_soon(numbers)
+        session = ours(loggers)[0]._session
+        if (core := session.core() or ALONE).world != 1:
+            row = _computed(row)  # one core alone may call their `save`, and must not have to run a graph for it
+        numbers = Numbers(row)
+        session.recorder.read_later(numbers, core, "loggers", is_wanted=True)
     for logger in loggers:
         if not any(logger is other for other in others):
             log(logger, row)
@@ -214,7 +218,7 @@ def _batch_end(original: Any, connector: Any) -> None:
         is_shown = getattr(bar := connector.trainer.progress_bar_callback, "is_enabled", bar is not None)
         numbers = Numbers(tensors)
         _bars.setdefault(connector, Bar()).add(numbers, is_shown)
-        session.recorder.read_when_computed(numbers, session.core() or ALONE, is_wanted=is_shown)
+        session.recorder.read_later(numbers, session.core() or ALONE, "bar", is_wanted=is_shown)
 
 
 def _bar_metrics(original: Any, connector: Any) -> dict[str, Any]:

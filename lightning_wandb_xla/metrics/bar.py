@@ -21,8 +21,8 @@ class Bar:
     def arrived(self) -> dict[str, Any]:
         """What has been read since the last call. It does nothing on the device."""
         values: dict[str, Any] = {}
-        while self._waiting and self._waiting[0].reading.is_read():
-            values.update(self._waiting.pop(0).get())
+        while self._waiting and self._waiting[0].has_arrived():
+            values.update(self._waiting.pop(0).get() or {})
         return values
 
     def last(self) -> dict[str, Any]:
@@ -30,5 +30,5 @@ class Bar:
         values: dict[str, Any] = {}
         while self._waiting:
             if not (numbers := self._waiting.pop()).keys <= values.keys():
-                values = {**numbers.get(), **values}
+                values = {**(numbers.get() or {}), **values}
         return values

@@ -1,7 +1,7 @@
 """Loops in XLA's builder over many tensors, with code for each distinct shape and not for each tensor.
 
 XLA compiles each operation of a graph anew, even if it has just compiled the same one for another tensor. So tensors
-that are alike share one loop, which copies one of them at a time and works through it in blocks.
+that are alike share one loop, which copies one block of one of them at a time.
 """
 
 import functools
@@ -17,8 +17,8 @@ import torch_xla.core.xla_builder as xb
 
 from lightning_wandb_xla.upstream import xla_sharding
 
-#: The most values in a block.
-CHUNK = 1 << 16
+#: The most values in a block. It bounds the scratch memory, and a TPU needs about this many to hide a loop's turn.
+CHUNK = 1 << 21
 #: An axis of this length needs 64-bit indices, which a TPU only emulates.
 LONG_AXIS = 1 << 31
 
@@ -61,9 +61,7 @@ def _fold_alike(update: Update, tables: list[Op], first: int, tensors: Sequence[
         at = [index + constant(index, first, "s32"), constant(index, 0, "s32")]
         widths = [table.shape().sizes[1] for table in tables]
         rows = [table.dynamic_slice(at, [1, n]).reshape([n]) for table, n in zip(tables, widths, strict=True)]
-        bits = [index & constant(index, 1 << bit, "s32") for bit in range((len(tensors) - 1).bit_length())]
-        tensor = _pick(tree, *(bit > constant(index, 0, "s32") for bit in bits))
-        rows = _fold_blocks(update, rows, tensor, extents)
+        rows = _fold_blocks(update, rows, tensors[0].shape().sizes, tree, index, extents)
         return [table.dynamic_update_slice(row.broadcast([1]), at) for table, row in zip(tables, rows, strict=True)]
 
     return _repeat(len(tensors), body, tables, _tree(tensors), extents)
@@ -74,24 +72,25 @@ def _tree(tensors: Sequence[Op]) -> Op:
     return tensors[0] if len(tensors) == 1 else xb.Op.tuple([_tree(tensors[0::2]), _tree(tensors[1::2])])
 
 
-def _pick(tree: Op, *bits: Op) -> Op:
-    """Conditionals need no code for each tensor, and unlike a stack they do not copy them all."""
+def _pick(block: list[int], tree: Op, index: Op, *begins: Op) -> Op:
+    """One block of the tensor with this index. A conditional copies its result, so that must not be a whole tensor."""
     if not tree.shape().is_tuple():
-        return tree
-    even, odd = (xb.Op.tuple([tree.get_tuple_element(half), *bits[1:]]) for half in (0, 1))
-    return bits[0].conditional(odd, even, _pick, _pick)
+        return tree.dynamic_slice(begins, block) if block else tree
+    two, pick = constant(index, 2, "s32"), functools.partial(_pick, block)
+    even, odd = (xb.Op.tuple([tree.get_tuple_element(half), index / two, *begins]) for half in (0, 1))
+    return (index % two > constant(index, 0, "s32")).conditional(odd, even, pick, pick)
 
 
-def _fold_blocks(update: Update, rows: list[Op], tensor: Op, extents: Op) -> list[Op]:
+def _fold_blocks(update: Update, rows: list[Op], shape: Sequence[int], tree: Op, which: Op, extents: Op) -> list[Op]:
     """Blocks keep the tensor's axes. To flatten it would copy it on a TPU, and might overflow a 32-bit index."""
-    shape, dtype = tensor.shape().sizes, extents.shape().dtype
+    dtype = extents.shape().dtype
     block: list[int] = []
     for size in reversed(shape):
         pieces = math.ceil(size / (CHUNK // math.prod(block)))
         block.insert(0, math.ceil(size / pieces))
     grid = [math.ceil(size / step) for size, step in zip(shape, block, strict=True)]
 
-    def body(index: Op, rows: list[Op], tensor: Op, extents: Op) -> list[Op]:
+    def body(index: Op, rows: list[Op], tree: Op, which: Op, extents: Op) -> list[Op]:
         number = functools.partial(constant, index, dtype=dtype)
         begins, mask = [], constant(index, True, "pred").broadcast(block)
         for axis, (size, step) in enumerate(zip(shape, block, strict=True)):
@@ -99,10 +98,9 @@ def _fold_blocks(update: Update, rows: list[Op], tensor: Op, extents: Op) -> lis
             begins.append(start.min(number(size - step)))  # The last block overlaps the one before it.
             position = xb.Op.iota(index.builder(), xb.mkshape(dtype, block), axis) + begins[-1]
             mask &= (position >= start) & (position < extents.slice_in_dim(axis, axis + 1, 0).reshape([]))
-        values = tensor.dynamic_slice(begins, block) if shape else tensor
-        return update(values.cast("f32"), mask, *rows)
+        return update(_pick(block, tree, which, *begins).cast("f32"), mask, *rows)
 
-    return _repeat(math.prod(grid), body, rows, tensor, extents)
+    return _repeat(math.prod(grid), body, rows, tree, which, extents)
 
 
 def _extents(layout: Layout, device: Op) -> Op:

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_wandb_xla.metrics.deferred import Reading
+from lightning_wandb_xla.metrics import backlog
+from lightning_wandb_xla.metrics.snapshot import Snapshot
 from lightning_wandb_xla.upstream import xla
 
 
@@ -18,16 +19,21 @@ class Numbers:
     """A dict whose XLA scalars are read later, in one transfer."""
 
     def __init__(self, data: Mapping[str, Any]) -> None:
-        self._late = [key for key, value in data.items() if can_wait(value)]
+        self.late = [key for key, value in data.items() if can_wait(value)]
         self._data = {
-            key: None if key in self._late else value.item() if isinstance(value, Tensor) else value
+            key: None if can_wait(value) else value.item() if isinstance(value, Tensor) else value
             for key, value in data.items()
         }
         self.keys = frozenset(data)
-        self.reading = Reading([data[key] for key in self._late], will_read=True)
+        self.snapshot = Snapshot([data[key] for key in self.late])
 
-    def get(self) -> dict[str, Any]:
-        """In the core's own thread. It waits for the device unless the reading is done."""
-        self.reading.hand_over()
-        read = self.reading.read()
-        return {**self._data, **{key: tensor.item() for key, tensor in zip(self._late, read, strict=True)}}
+    def has_arrived(self) -> bool:
+        return not self.snapshot.is_unread
+
+    def get(self) -> dict[str, Any] | None:
+        """In the core's own thread. It waits unless they have arrived. None if their step failed."""
+        if not self.has_arrived():
+            backlog.of_this_core().read_now(self.snapshot)
+        if (read := self.snapshot.values) is None:
+            return None
+        return {**self._data, **{key: tensor.item() for key, tensor in zip(self.late, read, strict=True)}}

@@ -17,8 +17,8 @@ from torch.optim import Optimizer
 from lightning_wandb_xla import deadline
 from lightning_wandb_xla.job import failures
 from lightning_wandb_xla.job.folder import SharedFolder
-from lightning_wandb_xla.metrics import deferred
-from lightning_wandb_xla.run.rows import STEP, Row
+from lightning_wandb_xla.ranks import cores
+from lightning_wandb_xla.run.rows import STEP, Row, RowKind
 from lightning_wandb_xla.upstream import xla
 
 BACKLOG = 10_000
@@ -33,13 +33,13 @@ class Source:
     """One core's end. It listens to optimizer steps, to time them."""
 
     def __init__(self, folder: SharedFolder, ordinal: int) -> None:
-        self._folder, self._ordinal, self._thread_core = folder, ordinal, deferred.this_core()
+        self._folder, self._ordinal, self._thread_core = folder, ordinal, cores.thread_ordinal()
         self._numbers = itertools.count()
         self._last_step_end: float | None = None
         self._step_times: list[float] = [0.0, 0]  # total and count since the last row
 
     def wants(self, optimizer: Optimizer) -> bool:
-        return deferred.this_core() == self._thread_core
+        return cores.thread_ordinal() == self._thread_core
 
     def before_step(self, optimizer: Optimizer) -> None:
         pass
@@ -87,7 +87,7 @@ def collect(folder: SharedFolder, write: Callable[[Row], None]) -> None:
         seen[number, ordinal] += 1
         rows.setdefault((number, data.get(STEP), seen[number, ordinal]), {}).update(data)
     for data in rows.values():
-        write(Row(data, kind="aside"))
+        write(Row(data, kind=RowKind.SEPARATE))
 
 
 def wait_for_others(folder: SharedFolder, ordinal: int | None) -> None:

@@ -1,4 +1,4 @@
-"""Holds the calls of loggers that take only plain numbers, until those have been read in the background.
+"""Holds the calls of loggers that take only plain numbers, until those have been read.
 
 Guaranteed: a core's calls are made in order, and by that core; they wait only for tensors that are computed, so any
 core may make them early without the others. Not guaranteed: that they are made if the process is killed.
@@ -10,8 +10,8 @@ import threading
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from lightning_wandb_xla.metrics import deferred
 from lightning_wandb_xla.metrics.numbers import Numbers
+from lightning_wandb_xla.ranks import cores
 from lightning_wandb_xla.upstream import xla
 
 #: With more calls than this waiting, the core reads their numbers itself.
@@ -26,7 +26,7 @@ class Call(NamedTuple):
 
 
 class Relay:
-    """One core's."""
+    """Queues one core's calls to other loggers until their values are read."""
 
     def __init__(self) -> None:
         self._calls: collections.deque[Call] = collections.deque()
@@ -52,9 +52,10 @@ class Relay:
         with self._lock:
             self._caller = threading.get_ident()
             try:
-                while self._calls and (wait or self._calls[0].numbers.reading.is_read()):
+                while self._calls and (wait or self._calls[0].numbers.has_arrived()):
                     call = self._calls.popleft()
-                    call.make(call.numbers.get())
+                    if (row := call.numbers.get()) is not None:
+                        call.make(row)
             finally:
                 self._caller = None
                 if self._calls and not self._awaits_sync:
@@ -71,7 +72,7 @@ os.register_at_fork(after_in_child=_relays.clear)
 
 
 def of_this_core() -> Relay:
-    return _relays[deferred.this_core()]
+    return _relays[cores.thread_ordinal()]
 
 
 def owed_to(recorder: object) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_wandb_xla import nested
 from lightning_wandb_xla.run.buffer import by_value
 from lightning_wandb_xla.run.rows import PLAIN, STEP, Row
-from lightning_wandb_xla.upstream import xla
+from lightning_wandb_xla.upstream import xla, xla_tensors
 
 
 class Sink(Protocol):
@@ -38,12 +38,20 @@ class Values(NamedTuple):
     #: The keys whose values are, or contain, a ``Slot``, each with the indices of its slots.
     late: dict[str, range]
 
-    def filled(self, tensors: list[Tensor], sink: Sink | None) -> dict[str, Any]:
+    def missing(self, tensors: list[Tensor | None]) -> list[str]:
+        """The keys that have a slot with no tensor. ``filled`` leaves them out."""
+        return [key for key, slots in self.late.items() if any(tensors[index] is None for index in slots)]
+
+    def filled(self, tensors: list[Tensor | None], sink: Sink | None) -> dict[str, Any]:
         def fill(leaf: Any) -> Any:
             return _number(tensors[leaf.index]) if isinstance(leaf, Slot) else leaf
 
+        missing = self.missing(tensors)
         for key in self.late:
-            _put(self.data, key, _map(self.data[key], fill), sink)
+            if key in missing:
+                del self.data[key]
+            else:
+                _put(self.data, key, _map(self.data[key], fill), sink)
         if type(self.data.get(STEP)) is float and STEP in self.late:  # `step` was logged as a metric
             self.data[STEP] = int(self.data[STEP])
         return self.data
@@ -91,9 +99,7 @@ def split(data: dict[str, Any], tensors: list[Tensor], defer: bool, sink: Sink |
 def read_now(value: Any) -> Any:
     """The value with its XLA tensors on the host, in one transfer."""
     tensors = on_xla(value)
-    read = (
-        dict(zip(map(id, tensors), xla.read([tensor.detach() for tensor in tensors]), strict=True)) if tensors else {}
-    )
+    read = dict(zip(map(id, tensors), xla_tensors.read([tensor.detach() for tensor in tensors]), strict=True))
     return nested.map_leaves(value, lambda leaf: read.get(id(leaf), leaf)) if read else value
 
 
@@ -101,7 +107,7 @@ def _map(value: Any, function: Callable[[Any], Any]) -> Any:
     return function(value) if isinstance(value, Tensor | Slot) else nested.map_leaves(value, function)
 
 
-def _number(tensor: Tensor) -> Any:
+def _number(tensor: Any) -> Any:
     return tensor.item() if tensor.numel() == 1 else tensor.detach().cpu()
 
 

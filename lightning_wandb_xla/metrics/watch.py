@@ -1,9 +1,7 @@
 """Logs histograms of a model's gradients and parameters.
 
-On XLA the statistics are a small graph of their own, run after the step's sync on values that are already computed. So
-the training graph is not compiled again. If every core watches, every core runs it; if not, the writer only copies
-computed values to the host. It holds no collective, except for three small ones over SPMD's shards. A fault in here
-never ends training.
+On XLA the statistics are a small graph of their own, which runs after the step's graph, on values that are already
+computed. So the training graph is not compiled again. A fault in here never ends training.
 """
 
 import functools
@@ -20,17 +18,16 @@ from torch.optim import Optimizer
 
 from lightning_wandb_xla.job.folder import SharedFolder
 from lightning_wandb_xla.metrics import histogram
-from lightning_wandb_xla.metrics.deferred import Peek, Reading
 from lightning_wandb_xla.metrics.recorder import Recorder
+from lightning_wandb_xla.metrics.summary import Summary
 from lightning_wandb_xla.notices import Once
 from lightning_wandb_xla.ranks import cores, ownership
 from lightning_wandb_xla.run.connection import Connection
-from lightning_wandb_xla.run.rows import STEP, Row
+from lightning_wandb_xla.run.rows import STEP, Row, RowKind
 from lightning_wandb_xla.upstream import lightning, lightning_metrics, torch, xla
 
 KINDS = {"gradients": ("gradients",), "parameters": ("parameters",), "all": ("gradients", "parameters"), None: ()}
 
-_Sampled = tuple[str, str, Peek]  # with its kind and its name
 _GONE = (
     "values that are cleared or changed between the optimizer's step and the next sync, unless every core calls it:"
     " keeping them would change this core's graph alone. Call watch() on every core, or before the launch"
@@ -81,8 +78,7 @@ class Watcher:
         self._trainer: Callable[[], Any] = lambda: None
         self._holds: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._sample: list[_Sampled] = []  # this step's gradients on XLA
-        self._data: dict[str, Any] = {}  # their statistics elsewhere
+        self._data: dict[str, Any] = {}  # this step's row, which the gradients begin
 
     @property
     def model(self) -> nn.Module | None:
@@ -136,6 +132,7 @@ class Watcher:
         return matches and may_train_here and has_gradients
 
     def before_step(self, optimizer: Optimizer) -> Callable[[], None] | None:
+        self._data = {}
         if (self._steps.get(optimizer, 0) + 1) % self._freq or "gradients" not in self._kinds:
             return None
         return functools.partial(self._safely, self._take_gradients, optimizer)
@@ -146,7 +143,7 @@ class Watcher:
         if count == 1:
             self._safely(self._begin)
         if count % self._freq == 0 and self._kinds:
-            self._safely(self._log)
+            self._safely(self._log, optimizer)
 
     # The statistics
 
@@ -199,46 +196,48 @@ class Watcher:
         ids, copies = _ids(optimizer), not self._holds[optimizer]
         found = [(name, p.grad) for name, p in self._parameters() if (copies or id(p) in ids) and p.grad is not None]
         if self._on_xla():
-            self._sample = [("gradients", name, Peek(grad, hold=bool(self._everywhere))) for name, grad in found]
+            self._summarize("gradients", found, optimizer)
         elif self._context.writer() is not None:
             scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales by itself
             self._data = _as_row("gradients", [(name, grad if scale is None else grad / scale) for name, grad in found])
 
-    def _log(self) -> None:
-        sample, data, self._sample, self._data = self._sample, self._data, [], {}
-        sink, recorder, trainer = self._context.writer(), self._context.recorder, self._trainer()
-        data["_timestamp"] = time.time()
-        if trainer is not None:
-            data[STEP] = lightning_metrics.logging_step(trainer)
-        row = Row(data, kind="rider" if trainer is None else "aside")
+    def _log(self, optimizer: Optimizer) -> None:
+        sink, trainer, data = self._context.writer(), self._trainer(), self._data
         parameters = self._parameters() if "parameters" in self._kinds else []
         if self._on_xla():
-            sample += [("parameters", name, Peek(parameter, hold=False)) for name, parameter in parameters]
-            measure = functools.partial(self._measure, sample, row, sink)
-            recorder.after_sync(measure, sends=sink is not None, is_shared=bool(self._everywhere))
+            self._summarize("parameters", parameters, optimizer)
         elif sink is not None:
             data.update(_as_row("parameters", parameters))
-            recorder.after_rows(functools.partial(sink.add, row), rows=1)
+        when: dict[str, Any] = {"_timestamp": time.time()}
+        if trainer is not None:
+            when[STEP] = lightning_metrics.logging_step(trainer)
 
-    def _measure(self, sample: list[_Sampled], row: Row, sink: Connection | None) -> Callable[[], None] | None:
-        """After the step's sync. Returns the job that sends the row."""
-        seen = {(kind, name): tensor for kind, name, peek in sample if (tensor := peek.computed()) is not None}
-        if len(seen) < len(sample):
-            self._cannot("gone", _GONE)
-        if not seen or (sink is None and not self._everywhere):
-            return None
-        names, tensors = list(seen), list(seen.values())
-        xla.raise_device_error(tensors[0])  # the step's own error is the user's, and no fault of ours
-        results = self._safely(_on_device if self._everywhere else _on_host, tensors)
-        if sink is None or results is None:
-            return None
+        def send(sink: Connection) -> None:
+            if data:
+                sink.add(Row({**data, **when}, kind=RowKind.MERGE_INTO_NEXT))
 
-        def send() -> None:
-            for (kind, name), stats in zip(names, results(), strict=True):
-                row.data.update(stats.as_row(kind, name))
-            sink.add(row)
+        if sink is not None:
+            self._context.recorder.after_rows(functools.partial(send, sink), rows=1)
 
-        return send
+    def _summarize(self, kind: str, named: list[tuple[str, Tensor]], optimizer: Optimizer) -> None:
+        """On XLA: add their statistics to this step's row, once those have been read."""
+        is_writer, data, names = self._context.writer() is not None, self._data, [name for name, _ in named]
+        if not named or not (is_writer or self._everywhere):
+            return
+        summary = Summary([tensor for _, tensor in named], on_every_core=bool(self._everywhere))
+
+        def add_to_row() -> None:
+            if summary.fault is not None:
+                return self._cannot("fault", f"this step's values, because of {summary.fault!r}")
+            for name, stats in zip(names, summary.values or (), strict=True):
+                if stats is None:
+                    self._cannot("gone", _GONE)
+                else:
+                    data.update(stats.as_row(kind, name))
+
+        keys = frozenset([(self.index, kind, id(optimizer))])
+        core = self._context.core() or cores.ALONE
+        self._context.recorder.when_read(summary, keys, core, add_to_row if is_writer else None, rows=0)
 
 
 def _as_row(kind: str, named: list[tuple[str, Tensor]]) -> dict[str, Any]:
@@ -246,22 +245,6 @@ def _as_row(kind: str, named: list[tuple[str, Tensor]]) -> dict[str, Any]:
     for (name, _), stats in zip(named, histogram.stats_of_all([tensor for _, tensor in named]), strict=True):
         row.update(stats.as_row(kind, name))
     return row
-
-
-def _on_device(tensors: list[Tensor]) -> Callable[[], list[histogram.Stats]]:
-    from lightning_wandb_xla.metrics import histogram_xla
-
-    result = histogram_xla.compute(tensors)
-    xla.compute([result])
-    reading = Reading([result], will_read=True)
-    reading.hand_over()
-    return lambda: histogram_xla.decode(reading.read()[0])
-
-
-def _on_host(tensors: list[Tensor]) -> Callable[[], list[histogram.Stats]]:
-    """One tensor at a time, to bound the host's memory, and at once, since the next step reuses their buffers."""
-    results = [histogram.stats(xla.read([tensor])[0]) for tensor in tensors]
-    return lambda: results
 
 
 def _ids(optimizer: Optimizer) -> set[int]:

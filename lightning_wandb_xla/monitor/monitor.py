@@ -14,13 +14,14 @@ from typing import NamedTuple
 from lightning_wandb_xla import deadline
 from lightning_wandb_xla.job import failures
 from lightning_wandb_xla.job.folder import SharedFolder
-from lightning_wandb_xla.metrics import deferred, steps
+from lightning_wandb_xla.metrics import steps
 from lightning_wandb_xla.monitor import watchdog
 from lightning_wandb_xla.monitor.health import Health
 from lightning_wandb_xla.monitor.logs import CoreLog, Tee
 from lightning_wandb_xla.monitor.pulse import Pulse
 from lightning_wandb_xla.monitor.stacks import Answerer
 from lightning_wandb_xla.notices import Once
+from lightning_wandb_xla.ranks import cores
 from lightning_wandb_xla.ranks.cores import Core
 from lightning_wandb_xla.upstream import xla_counters
 
@@ -55,13 +56,13 @@ class Monitor:
     def start(self, core: Core, has_watchdog: bool, has_health: bool) -> None:
         """In the core's own thread."""
         with self._lock, self._once.trying("follow this core for stall_timeout or health"):
-            if deferred.this_core() in self._cores:
+            if cores.thread_ordinal() in self._cores:
                 return
             health = Health(self._folder.path, self._warn) if has_health else None
             log = CoreLog(self._folder.path, core.ordinal) if has_health else None
-            self._cores[deferred.this_core()] = _Followed(Pulse(self._folder.path, core, self._on_step), health, log)
+            self._cores[cores.thread_ordinal()] = _Followed(Pulse(self._folder.path, core, self._on_step), health, log)
             if has_health and self._tee is None:
-                self._tee = Tee(lambda: (followed := self._cores.get(deferred.this_core())) and followed.log)
+                self._tee = Tee(lambda: (followed := self._cores.get(cores.thread_ordinal())) and followed.log)
             if self._server is None:
                 self._stopped, answerer = threading.Event(), Answerer(self._folder) if has_watchdog else None
                 self._compiles_begun = xla_counters.unfinished_compiles()
@@ -69,7 +70,7 @@ class Monitor:
 
     def stop(self, error: BaseException | None = None) -> None:
         """For the calling core."""
-        self._stop([deferred.this_core()], error)
+        self._stop([cores.thread_ordinal()], error)
 
     def stop_all(self) -> None:
         self._stop(list(self._cores), None)
@@ -98,7 +99,7 @@ class Monitor:
         return self._mine() is not None
 
     def _mine(self) -> _Followed | None:
-        followed = self._cores.get(deferred.this_core()) if self._cores else None
+        followed = self._cores.get(cores.thread_ordinal()) if self._cores else None
         return followed if followed is not None and followed.pulse.thread == threading.get_ident() else None
 
     # From the training loop

@@ -111,3 +111,8 @@ def is_helper_process() -> bool:
 def on_several_hosts(core: Core) -> bool:
     """For a PJRT thread."""
     return core.world != xla.runtime().local_device_count()
+
+
+def thread_ordinal() -> int:
+    """Tells the cores of one process apart. It is 0 outside a PJRT thread."""
+    return core.ordinal if (core := thread_core()) else 0

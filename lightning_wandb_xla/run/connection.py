@@ -5,9 +5,8 @@ the service has died; each row that cannot be sent is counted, and its numbers a
 rows that the service had taken but not yet written when it died.
 """
 
-import contextlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
@@ -40,9 +39,8 @@ class Connection:
     ) -> None:
         self.run, self.handle, self._folder, self._losses = run, handle, folder, losses
         self._fault = _DIED if folder.has("dead") else None
-        self._history, self._once = History(self._write), Once()
+        self._history, self._once = History(self._write, losses.add), Once()
         self._overdue: Future[None] | None = None  # a question that the service has not answered in time
-        self._unconfirmed: list[dict[str, Any]] | None = None  # the rows so far, inside `together`
         self._overrides: list[Override] = []
         self._stop_console: Callable[[], None] | None = None
         self._may_capture = handle.console != "off"
@@ -71,20 +69,6 @@ class Connection:
         """On the sender's thread: our own rows that were waiting for the user's next."""
         self._history.flush()
 
-    @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """On the sender's thread: the block's rows go to the service in one hand-over. It raises nothing."""
-        self._unconfirmed = []
-        try:
-            with wandb_run.sent_together(self.run):
-                yield
-        except Exception:
-            self._fail(_DIED)
-            for data in self._unconfirmed:
-                self._keep(data)
-        finally:
-            self._unconfirmed = None
-
     def freeze(self, key: str, value: Any) -> dict[str, Any]:
         """The value as plain data, so that the user may change or delete it now. Empty if wandb cannot take it."""
         if not self.is_live:
@@ -108,8 +92,6 @@ class Connection:
                 wandb_run.log(self.run, self._with_good_keys(data), step, commit)
         if self._fault is not None:  # perhaps found out just now, by this very row
             self._keep(data)
-        elif self._unconfirmed is not None:
-            self._unconfirmed.append(data)
 
     def _keep(self, data: dict[str, Any]) -> None:
         self._losses.add(self._fault or _DIED, warn=False)

@@ -8,7 +8,7 @@ from lightning_wandb_xla.job.folder import SharedFolder
 from lightning_wandb_xla.notices import Once, say
 
 KEY = "lost_rows"
-PENDING = "their step had not run when the core stopped"
+NOT_COMPUTED = "their step failed, or had not run when the core stopped"
 _WAITING = "wandb or the device had stopped answering"
 
 
@@ -33,7 +33,7 @@ class Losses:
     def report(self, waiting: int, pending: int) -> None:
         """Say the count if it has changed. The ``waiting`` and ``pending`` rows are lost if this process ends now."""
         with self._lock:
-            counts = dict(self._counts + collections.Counter({_WAITING: waiting, PENDING: pending}))
+            counts = dict(self._counts + collections.Counter({_WAITING: waiting, NOT_COMPUTED: pending}))
         if counts != self._reported:
             self._reported = counts
             self._folder.post(self._note, sum(counts.values()))

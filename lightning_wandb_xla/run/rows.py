@@ -1,73 +1,124 @@
 """Rows, and the order in which they enter a run's history."""
 
 import collections
+import enum
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 #: The x-axis, as in the stock logger.
 STEP = "trainer/global_step"
 #: Values that cannot change, and that wandb takes as they are.
 PLAIN = frozenset((float, int, bool, str, type(None)))
-_MAX_PARKED = 10_000
+_MOST_SEPARATE, _MOST_MERGING = 10_000, 20
+#: A script that has passed ``step=`` is taken to have stopped once it has committed this many rows without.
+_UNNUMBERED_ROWS = 20
+_OVERWRITTEN = "the script passes step= or commit=False to wandb.log, and commits less often than watch logs"
+
+
+class RowKind(enum.Enum):
+    USER = "the script's own"
+    SEPARATE = "ours, and written by itself where that is safe"
+    MERGE_INTO_NEXT = "ours, and a part of the script's next row if that is for the same step"
 
 
 @dataclass(slots=True)
 class Row:
-    """``main`` is the user's. ``aside`` is ours, and has its own step. ``rider`` is ours, and joins the next main."""
-
     data: dict[str, Any]
     step: int | None = None
     commit: bool | None = None
-    kind: Literal["main", "aside", "rider"] = "main"
+    kind: RowKind = RowKind.USER
 
 
 class History:
-    """Fits our own rows between the user's without changing those. For one thread's use."""
+    """Fits our own rows between the user's without changing those. For one thread's use.
 
-    def __init__(self, write: Callable[[dict[str, Any], int | None, bool | None], None]) -> None:
-        self._write = write
-        self._open = False  # the user has begun a row, by `commit=False` or `step=`
-        self._parked: collections.deque[Row] = collections.deque()
-        self._rider: dict[str, Any] = {}
-        self._step: int | None = None
-        self._axis_moved = False
+    Each row that is committed takes the next ``_step``, and wandb drops a row whose ``step=`` has been taken. So while
+    the script numbers its rows, ``watch`` only adds to them, as wandb's own does, and our separate rows wait.
+    """
+
+    def __init__(
+        self, write: Callable[[dict[str, Any], int | None, bool | None], None], lose: Callable[[str, int], None]
+    ) -> None:
+        self._write, self._lose = write, lose
+        self._separate: collections.deque[dict[str, Any]] = collections.deque()
+        self._merging: collections.deque[dict[str, Any]] = collections.deque()
+        self._is_open = False  # the script has begun a row, by `commit=False` or `step=`
+        self._has_user_rows = False
+        self._numbered_for = 0  # this many more rows without `step=`, and ours may take steps again
+        self._user_axis: int | None = None
+        self._has_axis_moved = False
 
     def add(self, row: Row) -> None:
-        if row.kind == "rider":
-            if self._rider.keys() & row.data.keys() - {"_timestamp"}:
-                self._send_rider()
-            self._rider.update(row.data)
-        elif row.kind == "aside":
-            if len(self._parked) >= _MAX_PARKED:
-                raise OverflowError("a row begun with commit=False or step= was never committed")
-            self._parked.append(row)
+        if row.kind is RowKind.USER:
+            self._add_users(row)
+        elif row.kind is RowKind.SEPARATE:
+            if len(self._separate) >= _MOST_SEPARATE:
+                raise OverflowError(
+                    "a script that passes step= or commit=False to wandb.log leaves no step for per_core"
+                )
+            self._separate.append(row.data)
+        elif self._merging and _fit_together(self._merging[-1], row.data):
+            self._merging[-1].update(row.data)
         else:
-            self._add_main(row)
-        if not self._open:
-            self._send_parked()
+            self._merging.append(row.data)
+        if self._may_take_steps():
+            self._write_alone(self._separate)
+            # Until its first row, we cannot tell whether the script will number them.
+            self._write_alone(self._merging, keep=1 if self._has_user_rows else _MOST_MERGING)
+        elif len(self._merging) > _MOST_MERGING:
+            self._merging.popleft()
+            self._lose(_OVERWRITTEN, 1)
 
     def flush(self) -> None:
-        self._send_rider()
-        self._send_parked()
+        """Write our rows that were waiting for the script's next."""
+        if self._numbered_for and self._merging:
+            self._write(self._merged({}), None, False)
+        self._write_alone(self._merging)
+        self._write_alone(self._separate)
 
-    def _add_main(self, row: Row) -> None:
-        data, self._rider = {**self._rider, **row.data} if self._rider else row.data, {}
-        if STEP in data:
-            self._step = data[STEP]
-        elif self._axis_moved and self._step is not None:
-            data[STEP] = self._step  # wandb would fill in the step of our last row
-        self._axis_moved = False
-        self._open = row.commit is False or (row.commit is None and row.step is not None)
+    def _may_take_steps(self) -> bool:
+        return not self._is_open and not self._numbered_for
+
+    def _add_users(self, row: Row) -> None:
+        data, self._has_user_rows = row.data, True
+        if row.step is not None:
+            self._numbered_for = _UNNUMBERED_ROWS
+        if self._merging and self._may_take_steps():
+            is_same_step = STEP not in self._merging[-1] or self._merging[-1][STEP] == data.get(STEP)
+            self._write_alone(self._merging, keep=int(is_same_step))
+        if self._merging:
+            data = self._merged(data)
+        if STEP in row.data:
+            self._user_axis = row.data[STEP]
+        elif self._has_axis_moved and self._user_axis is not None:
+            data.setdefault(STEP, self._user_axis)  # wandb would fill in the step of our last row
+        self._has_axis_moved = False
+        self._is_open = row.commit is False or (row.commit is None and row.step is not None)
+        if row.step is None and not self._is_open:
+            self._numbered_for = max(0, self._numbered_for - 1)
         self._write(data, row.step, row.commit)
 
-    def _send_rider(self) -> None:
-        if self._rider:
-            rider, self._rider = self._rider, {}
-            self._write(rider, None, False if self._open else None)
+    def _merged(self, data: dict[str, Any]) -> dict[str, Any]:
+        """``data`` with our rows that wait to join it. Of several with the same keys, the last one stands."""
+        ours: dict[str, Any] = {}
+        while self._merging:
+            if _share_values(ours, self._merging[0]):
+                self._lose(_OVERWRITTEN, 1)
+            ours.update(self._merging.popleft())
+        return {**ours, **data}
 
-    def _send_parked(self) -> None:
-        while self._parked:
-            row = self._parked.popleft()
-            self._axis_moved |= STEP in row.data and row.data[STEP] != self._step
-            self._write(row.data, None, None)
+    def _write_alone(self, rows: collections.deque[dict[str, Any]], keep: int = 0) -> None:
+        """All but the last ``keep``."""
+        while len(rows) > keep:
+            data = rows.popleft()
+            self._has_axis_moved |= STEP in data and data[STEP] != self._user_axis
+            self._write(data, None, None)
+
+
+def _share_values(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    return bool(first.keys() & second.keys() - {STEP, "_timestamp"})
+
+
+def _fit_together(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    return first.get(STEP) == second.get(STEP) and not _share_values(first, second)

@@ -6,11 +6,9 @@ child.
 """
 
 import collections
-import itertools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from lightning_wandb_xla import deadline
@@ -21,7 +19,6 @@ DEADLINE = 30.0
 PACE_DEADLINE = 2.0
 #: The longest that a quick job lingers.
 LINGER = 0.5
-_MOST_TOGETHER = 50
 
 Job = Callable[[], None]
 
@@ -29,17 +26,14 @@ Job = Callable[[], None]
 class _Queued(NamedTuple):
     job: Job
     rows: int
-    is_quick: bool
 
 
 class Sender:
-    """``lose(cause, rows)`` hears of each loss. Quick jobs that are due at once run inside one ``together()``."""
+    """``lose(cause, rows)`` hears of each loss."""
 
-    def __init__(
-        self, lose: Callable[[str, int], None], together: Callable[[], AbstractContextManager[None]] = nullcontext
-    ) -> None:
-        self._lose, self._together = lose, together
-        self._jobs: collections.deque[_Queued] = collections.deque()  # the first are being done
+    def __init__(self, lose: Callable[[str, int], None]) -> None:
+        self._lose = lose
+        self._jobs: collections.deque[_Queued] = collections.deque()  # the first is being done
         lock = threading.RLock()
         self._progress, self._arrival = threading.Condition(lock), threading.Condition(lock)
         self._done = self._queued_at_last_step = 0
@@ -57,7 +51,7 @@ class Sender:
         with self._progress:
             has_room = self._wait(self._done + len(self._jobs) - LIMIT + 1, DEADLINE)
             if has_room and not self._is_closed:
-                self._jobs.append(_Queued(job, rows, is_quick))
+                self._jobs.append(_Queued(job, rows))
                 if not is_quick or len(self._jobs) > 1:
                     self._arrival.notify()
                 if self._thread is None or self._thread.done():
@@ -66,7 +60,7 @@ class Sender:
         self._lose("they came as the run was ending" if has_room else "wandb has stopped taking rows", rows)
 
     def keep_pace(self) -> None:
-        """Call once a step. Waits for the rows of the step before last, so that a SIGKILL costs two steps at most."""
+        """Call once a step. Waits for the rows of the step before last, so that few are here for a SIGKILL to cost."""
         with self._progress:
             target, self._queued_at_last_step = self._queued_at_last_step, self._done + len(self._jobs)
             self._wait(target, PACE_DEADLINE)
@@ -100,21 +94,14 @@ class Sender:
                     self._arrival.wait(LINGER)
                 if self._is_closed:
                     return
-                quick = itertools.takewhile(lambda queued: queued.is_quick, self._jobs)
-                batch = list(itertools.islice(quick, _MOST_TOGETHER)) or [self._jobs[0]]
-            self._do(batch)
-            count = len(batch)
-            del batch  # it may hold device memory
+                job, rows = self._jobs[0]
+            try:
+                job()
+            except Exception as error:
+                self._lose(f"of a {type(error).__name__} ({error})", 0 if self._is_closed else rows)
+            del job  # it may hold a large value
             with self._progress:
-                for _ in range(0 if self._is_closed else count):
+                if not self._is_closed:
                     self._jobs.popleft()
-                self._done += count
+                self._done += 1
                 self._progress.notify_all()
-
-    def _do(self, batch: list[_Queued]) -> None:
-        with self._together() if len(batch) > 1 else nullcontext():
-            for job, rows, _ in batch:
-                try:
-                    job()
-                except Exception as error:
-                    self._lose(f"of a {type(error).__name__} ({error})", 0 if self._is_closed else rows)

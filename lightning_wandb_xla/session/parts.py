@@ -4,14 +4,13 @@ import functools
 import threading
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 from lightning_wandb_xla import deadline
 from lightning_wandb_xla.job import failures
 from lightning_wandb_xla.job.folder import SharedFolder
-from lightning_wandb_xla.metrics import per_core, relay, steps
-from lightning_wandb_xla.metrics.alone import PendingKeys
+from lightning_wandb_xla.metrics import backlog, per_core, relay, steps
+from lightning_wandb_xla.metrics.pending_keys import PendingKeys
 from lightning_wandb_xla.metrics.recorder import Recorder
 from lightning_wandb_xla.monitor import logs, watchdog
 from lightning_wandb_xla.monitor.monitor import Monitor
@@ -38,9 +37,9 @@ class Parts:
     def __init__(self, folder: SharedFolder, once: Once, defer: Callable[[], bool]) -> None:
         self._folder, self._once = folder, once
         self.losses = Losses(folder)
-        self.sender = Sender(self.losses.add, lambda: self.connection.together() if self.connection else nullcontext())
+        self.sender = Sender(self.losses.add)
         self.pending_keys = PendingKeys(folder, once)
-        self.recorder = Recorder(self.sender, self.pending_keys, once, defer)
+        self.recorder = Recorder(self.sender, self.losses, self.pending_keys, once, defer)
         self.uploads = Uploads(folder, once)
         self.monitor = Monitor(folder, once)
         self.connection: Connection | None = None
@@ -146,11 +145,10 @@ class Parts:
         with self._once.trying("give the other loggers their last rows"):
             relay.of_this_core().deliver(wait=True)
         try:
-            # After an exception the other cores would not join a sync. Otherwise they hold the same, and will.
-            if not has_failed or core.world == 1:
-                self.recorder.compute_the_rest()
+            if not has_failed:  # the other cores hold the same, and will compute it too
+                backlog.of_this_core().compute_the_rest()
         finally:
-            self.losses.add(losses.PENDING, self.recorder.drop_the_rest())
+            backlog.of_this_core().abandon()
             if source := self._sources.get(core.ordinal):
                 self.sender.flush()
                 cause = "this rank does not share the writer's temporary folder, which per_core needs"
@@ -159,6 +157,7 @@ class Parts:
     def flush(self) -> None:
         """Return once wandb's service has every row that is ready, or at a deadline. Any thread may call it."""
         connection = self.connection
+        self.recorder.flush()
         # The writer's sibling must not hurry our own rows: the row that they wait for may be on its way.
         if connection is not None and not self._closed.is_set() and not (cores.thread_core() or ALONE).ordinal:
             self.sender.put(connection.add_the_rest, rows=0)

@@ -18,6 +18,7 @@ from lightning_wandb_xla.job.construction import Construction
 from lightning_wandb_xla.job.folder import SharedFolder
 from lightning_wandb_xla.job.handle import Details, Handle
 from lightning_wandb_xla.job.sharing import Directory
+from lightning_wandb_xla.metrics import backlog
 from lightning_wandb_xla.metrics.watch_list import WatchList
 from lightning_wandb_xla.notices import Once
 from lightning_wandb_xla.ranks import cores
@@ -25,7 +26,7 @@ from lightning_wandb_xla.ranks.cores import ALONE, Core
 from lightning_wandb_xla.run import buffer, changes, ending, labels, opening
 from lightning_wandb_xla.run.buffer import Buffer, Call
 from lightning_wandb_xla.run.connection import Connection
-from lightning_wandb_xla.run.rows import STEP, Row
+from lightning_wandb_xla.run.rows import STEP, Row, RowKind
 from lightning_wandb_xla.run.stand_in import StandIn
 from lightning_wandb_xla.session import state as states
 from lightning_wandb_xla.session.callers import Callers
@@ -248,7 +249,7 @@ class Session:
         handle = known or Handle.of(run)
         connection = Connection(run, handle, self.folder, self.parts.losses, fault)
         methods = self.log, self.watch, self.unwatch, self._finish_run
-        connection.intercept(methods, self.recorder.after_rows, self.parts.sender.flush)
+        connection.intercept(methods, self.recorder.after_rows, self.recorder.wait_for_rows)
         if run is not None:
             wandb_config.make_picklable(run.config, handle.id, credentials.hide_in)
         if event is Event.ADOPTED:
@@ -349,7 +350,7 @@ class Session:
         if self.plan.features.monitors:
             self._add_health(row, core, sink)
         if alone and sink is not None:
-            self.recorder.record_alone(row, core, sink)
+            self.recorder.record(row, core, sink, on_every_core=False)
         elif own is None or self.state.is_over:
             self.recorder.record(row, core, sink)
         else:
@@ -364,7 +365,7 @@ class Session:
             )
         elif self._companion and core.local == 0 and (values := self.parts.monitor.health_values()):
             step = {STEP: row.data[STEP]} if type(row.data.get(STEP)) is int else {}
-            self._companion.add(Row({**values, **step}, kind="aside"))
+            self._companion.add(Row({**values, **step}, kind=RowKind.SEPARATE))
 
     def log_alone(self, data: Mapping[str, Any], step: Any, commit: bool | None) -> None:
         self.record(_row(data, step, commit), alone=True)
@@ -414,7 +415,7 @@ class Session:
         """End the run if that is the caller's to do; otherwise hand over the caller's rows."""
         if self.state.phase is Phase.FINISHED or cores.is_helper_process():
             return
-        if self.recorder.is_waiting_for_a_sync() and (self.core() or ALONE).world != 1:
+        if backlog.of_this_core().has_pending() and (self.core() or ALONE).world != 1:
             self.postponed_exit_code = exit_code  # perhaps no other core has called this, and would not join a sync
             return self.parts.flush()
         with signals.protected():

@@ -18,7 +18,7 @@ from torch import Tensor
 from lightning_wandb_xla.testing import diagnosis
 from lightning_wandb_xla.testing.collectives import Collective, CollectiveError
 from lightning_wandb_xla.testing.network import Absent, Farewell, Network
-from lightning_wandb_xla.upstream import xla, xla_events, xla_host_call
+from lightning_wandb_xla.upstream import xla_events, xla_host_call, xla_tensors
 
 _TOKEN: xla_host_call.Spec = ((), torch.int32)
 
@@ -46,7 +46,7 @@ class Core:
         self._counts[collective.members] += 1
         index = len(self._calls) - 1
         if not self._lazy:
-            results = self._run(index, [tensor.detach() for tensor in xla.read(tensors)])
+            results = self._run(index, [tensor.detach() for tensor in xla_tensors.read(tensors)])
             self.raise_error()
             return [result.to(tensors[0].device) for result in results]
         # As in torch-xla, each collective depends on the one before it, back to the last sync.

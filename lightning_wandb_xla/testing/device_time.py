@@ -17,7 +17,11 @@ class Clock:
     def __init__(self, device: int) -> None:
         self._device = device
         self._trains = self._had_backward = False
-        self._busy_until = 0
+        self._steps = 0
+        self._seconds: dict[int, float] = {}
+        #: When each step's graph was handed to the device, by ``time.monotonic``.
+        self._dispatched: dict[int, float] = {}
+        self._busy_until = 0.0
         self._wait: list[Tensor] = []
 
     def on_backward(self) -> None:
@@ -26,14 +30,20 @@ class Clock:
     def before_sync(self, seconds: float) -> None:
         is_step = self._had_backward if self._trains else xla_events.has_pending(self._device)
         self._had_backward = False
-        if is_step:
-            # An end, and not a duration, so that the time which the call waits for the GIL is not added to each step.
-            self._busy_until = max(self._busy_until, time.monotonic_ns()) + round(seconds * 1e9)
+        if is_step and seconds:
+            self._steps += 1
+            self._seconds[self._steps] = seconds
             anchor = torch.zeros(1, device="cpu").to(f"xla:{self._device}")
             # The sync computes the result because it is alive. A graph's outputs all become ready when it ends.
-            self._wait = xla_host_call.call("wait", _sleep, self._busy_until, [anchor], [((1,), anchor.dtype)])
+            self._wait = xla_host_call.call("wait", self._sleep, self._steps, [anchor], [((1,), anchor.dtype)])
 
+    def after_sync(self) -> None:
+        if self._steps in self._seconds:
+            self._dispatched.setdefault(self._steps, time.monotonic())
 
-def _sleep(until: int, inputs: list[Tensor]) -> list[Tensor]:
-    time.sleep(max(until - time.monotonic_ns(), 0) / 1e9)
-    return inputs
+    def _sleep(self, step: int, inputs: list[Tensor]) -> list[Tensor]:
+        """A step begins as its sync returns, so the time for which this call waits for the GIL is not added to it."""
+        seconds = self._seconds.pop(step, 0)
+        self._busy_until = max(self._busy_until, self._dispatched.pop(step, time.monotonic())) + seconds
+        time.sleep(max(self._busy_until - time.monotonic(), 0))
+        return inputs

@@ -78,9 +78,11 @@ class Emulator:
             os.environ.update(machine.variables())
         if machine.device_time and not self._is_timed and self._has_host_calls:
             self._is_timed = True
-            xla_host_call.prepare()
             xla_events.before_backward(lambda device: self._clock(device).on_backward())
-            xla_events.before_sync(lambda device: self._clock(device).before_sync(self.machine.device_time))
+            xla_events.around_sync(
+                lambda device: self._clock(device).before_sync(self.machine.device_time),
+                lambda device: self._clock(device).after_sync(),
+            )
             atexit.register(_wait_at_exit, os.getpid())
 
     @functools.cached_property
@@ -116,9 +118,9 @@ class Emulator:
         if self.process is not None:  # Each init_process_group under torchrun comes here.
             return
         self.process = self.machine.host * local_count + local_rank
-        xla_host_call.prepare()
+        xla_host_call.prepare(self.machine.threads)
         xla_collectives.substitute(self._collective)
-        xla_events.before_sync(lambda device: self._tell(device, Core.before_sync))
+        xla_events.around_sync(lambda device: self._tell(device, Core.before_sync))
         xla_events.after_read(lambda device: self._tell(device, Core.raise_error))
         if torchrun.started_the_cores():
             atexit.register(_leave_at_exit, self._start_core(self._next_address(), self._has_host_calls))

@@ -41,6 +41,8 @@ class Machine:
             raise ValueError(f"{self.hosts} hosts do not make {self.slices} equal slices.")
         if not 0 <= self.first_core < self.world:
             raise ValueError(f"There are {self.world} cores, so ordinal 0 cannot be at {self.first_core}.")
+        if not 0 < self.timeout < math.inf:
+            raise ValueError(f"The timeout is a number of seconds above 0, and cannot be {self.timeout}.")
         if not 0 <= self.device_time < math.inf:
             raise ValueError(f"The device time is a number of seconds, and cannot be {self.device_time}.")
 

@@ -139,9 +139,15 @@ SYNC = Patch(
     ("torch_xla",),
     "_XLAC._xla_step_marker",
     Scope.RUN,
-    "A sync reuses the buffer of a tensor that was changed in place, and its error may go to another thread.",
+    "A sync reuses the buffer of a tensor that was changed in place, so a logged value must be copied first.",
 )
 PARTIAL_SYNC = Patch(("torch_xla",), "_XLAC._xla_sync_multi", Scope.RUN, SYNC.reason)
+COMPILED_STEP = Patch(
+    ("torch_xla",), "_XLAC._run_cached_graph", Scope.RUN, "A compiled step may reuse buffers too, and needs no sync."
+)
+CLEAR_PENDING = Patch(
+    ("torch_xla",), "_XLAC._clear_pending_irs", Scope.RUN, "Compiling a step discards every value that is pending."
+)
 
 # torch and torch-xla, with stall_timeout or health.
 NEXT_BATCH = Patch(

@@ -53,23 +53,6 @@ def step_frames() -> list[FrameType]:
     return [frame for frame in python.stack() if python.module_of(frame) == "torch.optim.optimizer"]
 
 
-def current_value(tensor: torch.Tensor) -> torch.Tensor:
-    """An XLA tensor's value as of now, at no cost on the device.
-
-    An in-place operation swaps the tensor inside the functional wrapper, and leaves the old one as it was.
-    ``clone()`` would do too, but it adds an output to the next graph, and so a compile.
-    """
-    if not torch._is_functional_tensor(tensor):
-        return tensor
-    torch._sync(tensor)
-    return torch._from_functional_tensor(tensor)
-
-
-def change_mark(tensor: torch.Tensor) -> int:
-    """Differs once the tensor has been changed in place. The caller must keep its ``current_value`` alive."""
-    return id(current_value(tensor)) if tensor.is_inference() else tensor._version
-
-
 def is_sharded(parameter: torch.Tensor) -> bool:
     """Whether this process holds only a part of it: DTensor, FSDP, XLA FSDP or DeepSpeed's ZeRO-3."""
     marks = ("placements", "_is_flat_param", "_fsdp_flattened", "_is_sharded", "ds_id")

@@ -5,12 +5,10 @@ import importlib
 import json
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import wandb
-from wandb.proto import wandb_server_pb2
 
 from lightning_wandb_xla import deadline
 from lightning_wandb_xla.upstream import patches, wandb_config, wandb_globals, wandb_service
@@ -18,9 +16,6 @@ from lightning_wandb_xla.upstream.patching import Override
 
 Run = Any  # half of what we call on a run is private, and so untyped
 _sdk: Any = wandb.sdk  # type: ignore[attr-defined]
-#: The messages that each thread is holding back, inside ``sent_together``.
-_held: dict[int, list[Any]] = {}
-os.register_at_fork(after_in_child=_held.clear)
 
 
 def is_real(run: object) -> bool:
@@ -94,8 +89,6 @@ def take_messages(
         kind = record.WhichOneof("record_type")
         for item in record.config.update if kind == "config" else record.run.config.update if kind == "run" else ():
             item.value_json = clean(item.value_json)
-        if (held := _held.get(threading.get_ident())) is not None:
-            return held.append(record)
         publish(lambda block: their_publish(record, nowait=nowait or not block), kind in ("summary", "metric"))
 
     def on_deliver(record: Any) -> Any:
@@ -106,26 +99,6 @@ def take_messages(
             return _Unanswered(error)
 
     return [patches.PUBLISH.on(interface, on_publish), patches.DELIVER.on(interface, on_deliver)]
-
-
-@contextlib.contextmanager
-def sent_together(run: Run) -> Iterator[None]:
-    """wandb hands each message to a thread of its own and waits for that, which is half the cost of a row."""
-    records = _held[threading.get_ident()] = list[Any]()
-    try:
-        yield
-    finally:
-        del _held[threading.get_ident()]
-
-    async def send() -> None:
-        for record in records:
-            await interface._client.publish(wandb_server_pb2.ServerRequest(record_publish=record))  # type: ignore[attr-defined]
-
-    if records:
-        interface = run._interface
-        for record in records:
-            interface._assign(record)
-        interface._asyncer.run(send)
 
 
 class _Unanswered:

@@ -1,43 +1,38 @@
 """Private names of torch-xla. Nothing here imports it unasked or starts its runtime in a launcher."""
 
-import collections
-import contextlib
 import importlib.util
-import inspect
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from lightning_wandb_xla import deadline
 from lightning_wandb_xla.upstream import patches, python
 
 _PJRT = "torch_xla._internal.pjrt"
 _GOOGLE_PCI_VENDOR = "0x1ae0"
 _SLICES = "MEGASCALE_NUM_SLICES"
-#: By thread, so that counting needs no lock.
-_background_reads: collections.Counter[int] = collections.Counter()
 _core_hooks: list[Callable[[], None]] = []
 
 
-def _native() -> Any:
+def native() -> Any:
+    """torch-xla's extension module."""
     return sys.modules["torch_xla"]._XLAC
 
 
 def runtime() -> Any:
     """``torch_xla.runtime`` if it has been started, else None. Asking it anything earlier would start it."""
-    return (
-        sys.modules["torch_xla"].runtime if _PJRT in sys.modules and _native()._xla_runtime_is_initialized() else None
-    )
+    return sys.modules["torch_xla"].runtime if _PJRT in sys.modules and native()._xla_runtime_is_initialized() else None
 
 
 def is_spmd() -> bool:
     return runtime() is not None and runtime().is_spmd()
+
+
+def is_spmd_on_several_hosts() -> bool:
+    return is_spmd() and runtime().process_count() > 1
 
 
 def in_worker() -> bool:
@@ -93,54 +88,13 @@ def _tpu() -> Any:
     return importlib.import_module("torch_xla._internal.tpu")
 
 
-def can_defer() -> bool:
-    names = ("_get_xla_tensor_debug_info", "_xla_get_cpu_tensors", "_xla_sync_multi", "_xla_step_marker")
-    return all(hasattr(_native(), name) for name in names)
-
-
 def holds(tensor: Any) -> bool:
     return tensor.is_xla
 
 
-def is_computed(tensor: torch.Tensor) -> bool:
-    """Whether reading it runs no graph. ``_check_tensor_need_materialization`` says so of a clone too, wrongly."""
-    return "XLAData: None" not in _native()._get_xla_tensor_debug_info(tensor)
-
-
-def is_filled(tensor: torch.Tensor) -> bool:
-    """False for an output of a graph that failed. Reading one would abort the process."""
-    info = _native()._get_xla_tensor_debug_info(tensor)
-    return "Data Handle: None" not in info and "NumShards: 0" not in info
-
-
-def raise_device_error(computed: torch.Tensor) -> None:
-    """Wait until the device has accepted every graph so far, but not until it has run them. Raises if one failed."""
-    inspect.unwrap(_native()._xla_sync_multi)([computed], devices=[], wait=False)  # it has nothing to compute
-
-
-def read(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Copy to the host in one transfer, without the GIL."""
-    _background_reads[threading.get_ident()] += deadline.in_background()
-    return _native()._xla_get_cpu_tensors(list(tensors))
-
-
-def background_reads() -> int:
-    """How many of those our own threads have begun."""
-    return sum(list(_background_reads.values()))
-
-
-def compute(tensors: Sequence[torch.Tensor]) -> None:
-    """Start these tensors' own graph, and leave everything else pending."""
-    _native()._xla_sync_multi(list(tensors), devices=[], wait=False)
-
-
-def sync() -> None:
-    sys.modules["torch_xla"].sync()
-
-
 def wait_for_device() -> None:
     """For the calling thread's device alone: a sibling's may be in a collective that is waiting for us."""
-    _native()._xla_wait_device_ops(_native()._xla_real_devices([_native()._xla_get_default_device()]))
+    native()._xla_wait_device_ops(native()._xla_real_devices([native()._xla_get_default_device()]))
 
 
 def after_next_sync(hook: Callable[[], None]) -> None:
@@ -149,28 +103,7 @@ def after_next_sync(hook: Callable[[], None]) -> None:
 
 def compile_count() -> int:
     """How many graphs this process has compiled."""
-    return (_native()._xla_counter_value("UncachedCompile") or 0) if runtime() else 0
-
-
-def around_sync(unread: Callable[[], torch.Tensor | None]) -> None:
-    """Call ``unread`` before each sync. It gives a tensor that another thread is about to read, if there is one.
-
-    A graph starts in the background, and an error in that goes to whichever thread next waits for the device. So while
-    another thread may be the next, the caller waits for its graph to start, which gives it the error as well.
-    """
-
-    def sync(original: Any, *args: Any, **kwargs: Any) -> Any:
-        if (tensor := unread()) is None or kwargs.get("wait", True):
-            return original(*args, **kwargs)
-        try:
-            return original(*args, **{**kwargs, "wait": True})
-        except RuntimeError:
-            with contextlib.suppress(RuntimeError):  # the device keeps a copy, which would be raised a second time
-                raise_device_error(tensor)
-            raise
-
-    patches.SYNC.wrap(sync)
-    patches.PARTIAL_SYNC.wrap(sync)
+    return (native()._xla_counter_value("UncachedCompile") or 0) if runtime() else 0
 
 
 def gather(data: bytes) -> list[bytes]:

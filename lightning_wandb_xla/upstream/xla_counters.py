@@ -1,19 +1,13 @@
 """Private names of torch-xla's counters. They are the process's, and 0 where XLA has not started."""
 
-import sys
-from typing import Any
-
-from lightning_wandb_xla.upstream import xla
+from lightning_wandb_xla.upstream import xla, xla_tensors
+from lightning_wandb_xla.upstream.xla import native
 
 _ITEM = "aten::_local_scalar_dense"
 
 
-def _native() -> Any:
-    return sys.modules["torch_xla"]._XLAC
-
-
 def _count(name: str) -> int:
-    return (_native()._xla_counter_value(name) or 0) if xla.runtime() else 0
+    return (native()._xla_counter_value(name) or 0) if xla.runtime() else 0
 
 
 def unfinished_compiles() -> int:
@@ -23,14 +17,14 @@ def unfinished_compiles() -> int:
 
 def fallbacks() -> dict[str, int]:
     """How often each operation has run on the CPU in XLA's place. ``item`` is one to XLA, and a read to us."""
-    names = _native()._get_executed_fallback_ops() if xla.runtime() else ()
+    names = native()._get_executed_fallback_ops() if xla.runtime() else ()
     return {name: _count(name) for name in names if name != _ITEM}
 
 
 def reads() -> int:
-    """The transfers from the device, less those of our own threads. It may be too low while one of those runs.
+    """The transfers from the device, less our deferred ones. It may be too low while one of those runs.
 
     It copies XLA's last thousand samples, which takes about a millisecond.
     """
-    found = _native()._xla_metric_data("TransferFromDeviceTime") if xla.runtime() else None
-    return (found[0] if found else 0) - xla.background_reads()
+    found = native()._xla_metric_data("TransferFromDeviceTime") if xla.runtime() else None
+    return (found[0] if found else 0) - xla_tensors.deferred_reads()

@@ -1,31 +1,28 @@
 """Tells the emulator of syncs, reads and backward passes, for which there are no hooks. Only ``testing`` calls it."""
 
 import functools
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from lightning_wandb_xla.upstream.xla import native
 from lightning_wandb_xla.upstream.xla_topology import replace
 
 _libraries: list[torch.library.Library] = []  # A library's kernels go when it is collected.
 _lock = threading.Lock()
 
 
-def _native() -> Any:
-    return sys.modules["torch_xla"]._XLAC
-
-
-def before_sync(hook: Callable[[int], None]) -> None:
-    """The hook gets the index of the device."""
+def around_sync(before: Callable[[int], None], after: Callable[[int], None] = lambda device: None) -> None:
+    """Each hook gets the index of the device."""
 
     def sync(original: Any, device: str, *args: Any, **kwargs: Any) -> None:
-        hook(torch.device(device or _native()._xla_get_default_device()).index)
+        before(index := torch.device(device or native()._xla_get_default_device()).index)
         original(device, *args, **kwargs)
+        after(index)
 
-    replace(_native(), "_xla_step_marker", sync)
+    replace(native(), "_xla_step_marker", sync)
 
 
 def before_backward(hook: Callable[[int], None]) -> None:
@@ -62,7 +59,7 @@ def after_read(hook: Callable[[int], None]) -> None:
             hook(device.index)
         return results
 
-    replace(_native(), "_xla_get_cpu_tensors", read_many)
+    replace(native(), "_xla_get_cpu_tensors", read_many)
 
 
 def read_in_turn() -> None:
@@ -79,14 +76,14 @@ def in_backward() -> bool:
 
 
 def current_device() -> int:
-    return torch.device(_native()._xla_get_default_device()).index
+    return torch.device(native()._xla_get_default_device()).index
 
 
 def has_pending(device: int) -> bool:
     """Whether a sync would run a graph."""
-    return any(_native()._check_device_tensor_need_materialization(f"xla:{device}"))
+    return any(native()._check_device_tensor_need_materialization(f"xla:{device}"))
 
 
 def wait_for(device: int | None = None) -> None:
     """Until the graphs that were started have ended, on one device or on all. It lets go of the GIL."""
-    _native()._xla_wait_device_ops([] if device is None else _native()._xla_real_devices([f"xla:{device}"]))
+    native()._xla_wait_device_ops([] if device is None else native()._xla_real_devices([f"xla:{device}"]))

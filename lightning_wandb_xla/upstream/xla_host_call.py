@@ -54,13 +54,13 @@ def missing() -> str | None:
     return None
 
 
-def prepare() -> None:
+def prepare(devices: int) -> None:
     """Before the first graph of a process that will make host calls.
 
     The CPU client cannot free a buffer that it gave to a graph for reuse until that graph has ended. The wait falls in
-    a sync, or in a thread that another device needs in order to join the same collective. So no buffer is reused.
+    one of torch-xla's threads, of which it has one a CPU. Another device may need one to join the same collective.
     """
-    os.environ["XLA_ENABLE_PARAM_ALIASING"] = "0"
+    os.environ.setdefault("XLA_THREAD_POOL_SIZE", str(4 * devices))
 
 
 def call(label: str, function: Function, number: int, inputs: Sequence[Tensor], outputs: list[Spec]) -> list[Tensor]:

@@ -1,22 +1,18 @@
 """Private names of torch-xla's SPMD mode. The public ones need a tensor's mesh, which a tensor does not remember."""
 
 import re
-import sys
-from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from lightning_wandb_xla.upstream.xla import native
+
 _TILED = re.compile(r"devices=\[([\d,]+)\](?:([\d,]+)|<=\[([\d,]+)\](?:T\(([\d,]+)\))?)")
-
-
-def _native() -> Any:
-    return sys.modules["torch_xla"]._XLAC
 
 
 def sharding(tensor: Tensor) -> str:
     """XLA's text for how a tensor is split. It is empty if every device holds all of it."""
-    text = _native()._get_xla_sharding_spec(tensor)
+    text = native()._get_xla_sharding_spec(tensor)
     return text if "devices=" in text else ""
 
 
@@ -39,9 +35,9 @@ def holders(sharding: str) -> np.ndarray:
 
 def own_shard(tensor: Tensor) -> Tensor:
     """Enter manual sharding, where each device sees its own shard. Uneven shards are padded with arbitrary values."""
-    return _native()._spmd_full_to_shard_shape(tensor)
+    return native()._spmd_full_to_shard_shape(tensor)
 
 
 def all_reduce(kind: str, tensor: Tensor, devices: int) -> Tensor:
     """A collective, for use in manual sharding."""
-    return _native()._xla_spmd_all_reduce(kind, tensor, 1.0, [list(range(devices))])
+    return native()._xla_spmd_all_reduce(kind, tensor, 1.0, [list(range(devices))])

@@ -1,0 +1,100 @@
+"""Private names of torch-xla that look into a lazy tensor, compute it or read it. None of them donates a buffer."""
+
+import collections
+import functools
+import threading
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_wandb_xla.upstream.xla import native
+
+_NEEDED = (
+    *("_get_xla_tensor_debug_info", "_get_tensors_xla_device_data_node", "_get_tensors_handle", "_get_graph_hash"),
+    *("_xla_get_tensor_id", "_xla_get_cpu_tensors", "_xla_sync_multi", "_xla_step_marker", "_get_use_eager_mode"),
+)
+#: By thread, so that counting needs no lock.
+_deferred_reads: collections.Counter[int] = collections.Counter()
+
+
+@functools.cache
+def is_supported() -> bool:
+    return all(hasattr(native(), name) for name in _NEEDED)
+
+
+def is_eager() -> bool:
+    """Whether each operation runs at once, so that a loop needs no sync."""
+    return native()._get_use_eager_mode()
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The lazy tensor inside torch's functional wrapper. Holding it keeps neither a view's base nor autograd alive."""
+    tensor = tensor.detach()
+    if not torch._is_functional_tensor(tensor):
+        return tensor
+    torch._sync(tensor)
+    return torch._from_functional_tensor(tensor)
+
+
+def tensor_id(tensor: Tensor) -> int:
+    return native()._xla_get_tensor_id(tensor)
+
+
+def is_computed(tensor: Tensor) -> bool:
+    """Whether reading it runs no graph. ``_check_tensor_need_materialization`` says so of a clone too, wrongly."""
+    return "XLAData: None" not in native()._get_xla_tensor_debug_info(tensor)
+
+
+def inputs(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The buffers that these tensors are computed from. For the clone of a computed tensor, that is its buffer.
+
+    Only read them. An operation on one would keep XLA from reusing it for the tensor that owns it.
+    """
+    return native()._get_tensors_xla_device_data_node(list(tensors))[1]
+
+
+def is_filled(buffer: Tensor) -> bool:
+    """False until the device has accepted the graph that computes it. If that failed, a read aborts the process."""
+    info = native()._get_xla_tensor_debug_info(buffer)
+    return "Data Handle: None" not in info and "NumShards: 0" not in info
+
+
+def are_same(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    """Whether both are the same operations on the same buffers, which is how XLA itself tells two runs apart."""
+
+    def identity(tensors: Sequence[Tensor]) -> tuple[bytes, list[int]]:
+        return native()._get_graph_hash(list(tensors)), native()._get_tensors_handle(inputs(tensors))
+
+    return identity(first) == identity(second)
+
+
+def compute(tensors: Sequence[Tensor]) -> None:
+    """Start these tensors' own graph. Unlike a sync, it leaves all else pending, and the random seed as it is."""
+    by_device = collections.defaultdict(list)
+    for tensor in tensors:
+        by_device[tensor.device].append(tensor)
+    for group in by_device.values():
+        native()._xla_sync_multi(group, devices=[], wait=False, sync_xla_data=False)
+
+
+def wait_for_dispatch(device: torch.device) -> None:
+    """Wait until the device has accepted every graph so far, as each sync and read does first. Raises if one failed."""
+    compute([_computed_tensor(device)])
+
+
+@functools.cache
+def _computed_tensor(device: torch.device) -> Tensor:
+    return torch.zeros(2, device="cpu").to(device)
+
+
+def read(tensors: Sequence[Tensor], is_deferred: bool = False) -> list[Tensor]:
+    """Copy to the host in one transfer, without the GIL. ``health`` does not count a deferred read as blocking."""
+    if len({tensor.device for tensor in tensors}) != 1:
+        return [read([tensor], is_deferred)[0] for tensor in tensors]
+    _deferred_reads[threading.get_ident()] += is_deferred
+    return native()._xla_get_cpu_tensors(list(tensors))
+
+
+def deferred_reads() -> int:
+    return sum(list(_deferred_reads.values()))
