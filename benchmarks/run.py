@@ -20,6 +20,7 @@ ENV = {
 }
 SCRIPTS = {
     "plain": "Trainer, self.log",
+    "default": "With log_every_n_steps=50",
     "bar": "With prog_bar=True",
     "csv": "With a CSVLogger",
     "fabric": "Fabric, fabric.log_dict",
@@ -28,17 +29,20 @@ SCRIPTS = {
     "watch": "With watch at every step",
     "sync_dist": "With sync_dist=True",
 }
-#: For each device time in milliseconds, the rounds and the timed steps of a turn.
-PLANS = {30: (3, 40), 100: (3, 15)}
+#: The device's time for a step in milliseconds, the rounds, and the timed steps of a turn. Those include step 50.
+DEVICE_TIME, ROUNDS, STEPS = 30, 3, 50
+#: XLA's own switch for its reuse of buffers, which a TPU has on.
+REUSE = {"on": "1", "off": "0"}
 
 
-def run(script, *args, layout="1x1", ms=0):
+def run(script, *args, layout="1x1", ms=0, reuse="on"):
     """What the script wrote."""
-    print(f"Running {script} {' '.join(map(str, args))} with a device time of {ms} ms", file=sys.stderr)
+    print(f"Running {script} {' '.join(map(str, args))} with a device time of {ms} ms, reuse {reuse}", file=sys.stderr)
     emulate = ["-m", "lightning_wandb_xla", "emulate", "--layout", layout, "--device-time", ms / 1000]
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
         command = list(map(str, [sys.executable, *emulate, HERE / f"{script}.py", *args]))
-        if subprocess.run(command, cwd=folder, env=os.environ | ENV, stdout=log, stderr=log).returncode:
+        env = os.environ | ENV | {"XLA_ENABLE_PARAM_ALIASING": REUSE[reuse]}
+        if subprocess.run(command, cwd=folder, env=env, stdout=log, stderr=log).returncode:
             sys.exit(Path(log.name).read_text())
         return [json.loads(line) for line in Path(folder, f"{script}.jsonl").read_text().splitlines()]
 
@@ -58,20 +62,23 @@ def ratios(turns, scripts):
     return found
 
 
-def measure(ms):
-    alone = [script for script in SCRIPTS if script != "sync_dist"]
-    turns = run("steps", "xla", *PLANS[ms], *alone, ms=ms)
-    bases = ", ".join(f"{script} {median(times(turns, script, 'none')):.1f}" for script in ("plain", "fabric", "many"))
-    print(f"With no logger and a device time of {ms} ms, a step takes, in ms: {bases}")
-    two = run("steps", "two cores", 2, PLANS[ms][1], "sync_dist", layout="2x1", ms=ms)
+def measure(reuse, scripts):
+    alone = [script for script in scripts if script != "sync_dist"]
+    turns = run("steps", "xla", ROUNDS, STEPS, *alone, ms=DEVICE_TIME, reuse=reuse)
+    bases = sorted({turn["script"] for turn in turns if turn["kind"] == "none"})
+    bases = ", ".join(f"{script} {median(times(turns, script, 'none')):.1f}" for script in bases)
+    print(f"With no logger and reuse {reuse}, a step takes, in ms: {bases}")
+    if "sync_dist" not in scripts:
+        return ratios(turns, alone)
+    two = run("steps", "two cores", 2, STEPS, "sync_dist", layout="2x1", ms=DEVICE_TIME, reuse=reuse)
     return ratios(turns, alone) | ratios(two, ["sync_dist"])
 
 
 def print_table(results):
-    columns = [(ms, kind) for ms in results for kind in ("stock", "ours")]
-    rows = [("Script", *(f"{kind.capitalize()}, {ms} ms" for ms, kind in columns))]
+    columns = [(reuse, kind) for reuse in results for kind in ("stock", "ours")]
+    rows = [("Script", *(f"{kind.capitalize()}, reuse {reuse}" for reuse, kind in columns))]
     for script, title in SCRIPTS.items():
-        cells = (results[ms].get((script, kind)) for ms, kind in columns)
+        cells = (results[reuse].get((script, kind)) for reuse, kind in columns)
         rows.append((title, *("n/a" if cell is None else f"{cell:.2f}" for cell in cells)))
     rule = "  ".join("=" * max(len(row[i]) for row in rows) for i in range(len(rows[0])))
     lines = ["  ".join(map(str.ljust, row, map(len, rule.split()))).rstrip() for row in rows]
@@ -108,15 +115,18 @@ def report_calls():
 
 
 def main():
-    parts = [*map(str, PLANS), "xla", "cpu", "calls"]
+    parts = [*REUSE, "xla", "cpu", "calls"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="device times, watch's devices, calls")
+    parser.add_argument(
+        "--only", nargs="+", choices=parts, default=parts, help="reuse of buffers, watch's devices, calls"
+    )
+    parser.add_argument("--scripts", nargs="+", choices=SCRIPTS, default=SCRIPTS, help="rows of the table")
     parser.add_argument("--chart", help="where to save the chart")
     options = parser.parse_args()
-    if results := {ms: measure(ms) for ms in PLANS if str(ms) in options.only}:
+    if results := {reuse: measure(reuse, options.scripts) for reuse in REUSE if reuse in options.only}:
         print_table(results)
         if options.chart:
-            draw(results[min(results)], min(results), options.chart)
+            draw(next(iter(results.values())), DEVICE_TIME, options.chart)
     for hardware in (hardware for hardware in ("xla", "cpu") if hardware in options.only):
         report_watch(hardware)
     if "calls" in options.only:

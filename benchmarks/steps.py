@@ -109,7 +109,9 @@ def take_turn(hardware, stopwatch, script, kind):
     else:
         bar = {"callbacks": [TQDMProgressBar()]} if script == "bar" else {"enable_progress_bar": False}
         quiet = {"enable_model_summary": False, "enable_checkpointing": False, **bar}
-        trainer = L.Trainer(logger=loggers, max_epochs=1, log_every_n_steps=1, **quiet, **hardware)
+        trainer = L.Trainer(
+            logger=loggers, max_epochs=1, log_every_n_steps=50 if script == "default" else 1, **quiet, **hardware
+        )
         batches = BATCH.expand((WARM_UP + stopwatch.steps + 1) * trainer.num_devices, -1, -1)
         trainer.fit(Module(script, stopwatch), DataLoader(batches, batch_size=None))
     wandb.finish()

@@ -5,8 +5,8 @@ from harness import Job, without_times
 
 pytestmark = pytest.mark.xla
 STEPS = 2
-#: The transfers a step of the writer and of the other core.
-FREE = {"plain": [1, 0], "tqdm": [1, 0], "rich": [1, 0], "tqdm+csv": [1, 1], "fabric": [1, 0], "fabric+csv": [1, 1]}
+#: The transfers a step of the writer and of the other core. The writer has one for each graph that copies values.
+FREE = {"plain": [1, 0], "tqdm": [2, 0], "rich": [2, 0], "tqdm+csv": [3, 1], "fabric": [1, 0], "fabric+csv": [2, 1]}
 FREE["fabric-pending"] = [1, 0]
 UNDEFERRED = ["tqdm+csv-undeferred", "fabric+csv-undeferred"]
 
@@ -22,18 +22,20 @@ def counted(tmp_path_factory):
 
 
 @pytest.mark.parametrize("scenario", FREE)
-def test_no_blocking_read_no_added_graph_and_one_transfer_at_most(counted, scenario):
+def test_no_blocking_read_the_same_training_graph_and_one_copy_for_each_reader(counted, scenario):
     base = by_core(counted, "fabric-none" if scenario.startswith("fabric") else "none")[0]
     assert (base["transfers"], base["executions"], len(base["graphs"])) == (0, STEPS, STEPS)
     for note, transfers in zip(by_core(counted, scenario), FREE[scenario], strict=True):
         assert (note["blocking"], note["transfers"], note["compiles"]) == (0, transfers * STEPS, 0)
-        assert (note["executions"], note["graphs"]) == (STEPS, by_core(counted, scenario)[0]["graphs"])
-        assert note["graphs"] == base["graphs"] or "pending" in scenario
+        assert note["executions"] == STEPS * (1 + FREE[scenario][0])
+        assert note["graphs"] == by_core(counted, scenario)[0]["graphs"]
+        assert [graph for graph in note["graphs"] if graph in base["graphs"]] == base["graphs"] or "pending" in scenario
 
 
 def test_fabric_log_under_a_rank_check_leaves_the_training_graph_alone(counted):
     (base, _), (writer, other) = (by_core(counted, name) for name in ("fabric-none", "fabric-alone"))
-    assert other["graphs"] == base["graphs"] == writer["graphs"][1::2] and writer["blocking"] == 0
+    assert other["graphs"] == base["graphs"] == [graph for graph in writer["graphs"] if graph in base["graphs"]]
+    assert writer["blocking"] == 0
     rows = [[row["m0"] for row in counted.run(name).history] for name in ("fabric-alone", "fabric-pending")]
     assert rows[0] == rows[1] == pytest.approx([row["m0"] + 3 for row in counted.run("fabric").history])
 

@@ -76,7 +76,7 @@ def collectives(result):
 
 
 @pytest.mark.xla
-@pytest.mark.parametrize("name", ["many", "long", "sharded", "replicated"])
+@pytest.mark.parametrize("name", ["many", "larger", "long", "sharded", "replicated"])
 @pytest.mark.slow
 def test_one_execution_and_one_transfer_match_numpy(measured, name):
     result = measured[name]
@@ -98,6 +98,13 @@ def test_more_tensors_of_the_same_shapes_add_little_code_and_memory(measured):
     few, many = measured["few"], measured["many"]
     assert many["graph"].count(" fusion(") < 1.5 * few["graph"].count(" fusion(")
     assert few["scratch"] > 0 and many["scratch"] - few["scratch"] < 2 * many["tensors"][0].nbytes
+
+
+@pytest.mark.xla
+@pytest.mark.slow
+def test_scratch_memory_does_not_grow_with_the_tensors(measured):
+    large, larger = measured["large"], measured["larger"]
+    assert 0 < larger["scratch"] < 1.2 * large["scratch"] < larger["tensors"][0].nbytes / 2
 
 
 @pytest.mark.xla

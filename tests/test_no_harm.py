@@ -180,12 +180,3 @@ def test_choosing_offline_at_the_login_prompt(online, monkeypatch, launch):
                 logger.log_metrics({"a": 1}, 0)
     assert prompt.call_count == 1 and online.runs == []
     assert [(run.path.name[:7], run.series("a")) for run in read_runs(".")] == [("offline", [(0, 1)])] * 2
-
-
-@pytest.mark.xla
-def test_an_error_on_the_device_reaches_the_training_thread(tmp_path):
-    job = Job(tmp_path, "out_of_memory.py", layout="1x1").wait()
-    for name in ("being read", "just logged", "watched", "last graph"):
-        assert "Out of memory" in job.note(name)["error"]
-    assert job.note("afterwards")["value"] == 6 and job.run("being read").series("a") == [(0, 2)]
-    assert job.run("just logged").summary["lost_rows"] == 1

@@ -30,20 +30,22 @@ def test_every_core_runs_the_same_graphs(job, scenario):
     assert all((note["graphs"], note["executions"]) == (notes[0]["graphs"], notes[0]["executions"]) for note in notes)
 
 
-def test_a_logged_step_is_one_transfer_on_the_writer_and_nothing_else(job):
+def test_a_logged_step_is_one_small_graph_and_one_transfer_on_the_writer(job):
     assert added(job, "metrics", "transfers") == added(job, "pending", "transfers") == [STEPS, 0, 0, 0]
-    assert job.notes("metrics")[0]["graphs"] == job.notes("none")[0]["graphs"]
+    training = job.notes("none")[0]["graphs"]
+    assert [graph for graph in job.notes("metrics")[0]["graphs"] if graph in training] == training
+    assert added(job, "metrics", "executions") == [STEPS] * 4
 
 
 @pytest.mark.parametrize("scenario", ["before", "everywhere"])
-def test_a_watch_on_every_core_is_one_execution_and_one_transfer(job, scenario):
-    assert added(job, scenario, "executions") == [WATCHED] * 4
-    assert added(job, scenario, "transfers") == [STEPS + WATCHED, 0, 0, 0]
+def test_a_watch_on_every_core_is_an_execution_and_a_transfer_for_each_kind(job, scenario):
+    assert added(job, scenario, "executions") == [STEPS + 2 * WATCHED] * 4
+    assert added(job, scenario, "transfers") == [STEPS + 2 * WATCHED, 0, 0, 0]
 
 
 def test_a_watch_on_rank_zero_alone_adds_no_device_operation(job):
-    assert job.notes("rank-zero")[0]["graphs"] == job.notes("none")[0]["graphs"]
-    assert added(job, "rank-zero", "executions") == [0] * 4
+    assert job.notes("rank-zero")[0]["graphs"] == job.notes("metrics")[0]["graphs"]
+    assert added(job, "rank-zero", "executions") == added(job, "metrics", "executions")
 
 
 @pytest.mark.parametrize("scenario", ["before", "everywhere", "rank-zero"])
@@ -56,7 +58,7 @@ def test_watch_logs_the_true_values(job, scenario):
 
 def test_unwatch_in_a_worker(job):
     assert [step for step, _ in job.run("unwatched").series("gradients/linear.weight")] == [1, 3]
-    assert added(job, "unwatched", "executions") == [0] * 4
+    assert added(job, "unwatched", "executions") == added(job, "metrics", "executions")
 
 
 def test_gradients_that_are_cleared_before_the_sync(job):

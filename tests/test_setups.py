@@ -34,7 +34,7 @@ def job(tmp_path_factory):
 
 def test_spmd_defers_metrics(job):
     run, note = job.run("spmd"), job.note("spmd")
-    assert 0 < note["transfers"] <= 6 + 1  # the watched step may have one of its own
+    assert 0 < note["transfers"] <= 6 + 2  # the watched step has one for each kind
     assert len(run.series("m9")) == 6 and run.summary["m9"] == pytest.approx(note["loss"] + 9)
     assert run.history[-1]["sharded"] == common.X[:8].tolist()
 

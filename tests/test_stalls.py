@@ -52,7 +52,7 @@ def test_a_core_that_sleeps_and_one_that_holds_the_gil_are_named(tmp_path, setup
     assert verdicts[::-1] == alerts(run) and verdicts.index(holding) < verdicts.index(asleep)
     report = reports(run)[verdicts.index(asleep)]
     assert f"\ncore {last} at step 2\n" in report and 'pause("sleep")' in report
-    assert not layout or re.search(r"\ncore 0 at step \d, core 1 at step \d, core 2 at step \d\n", report)
+    assert not layout or re.search(r"\n(core 0 at step \d, )?core 1 at step \d, core 2 at step \d\n", report)
     until(lambda: not job.processes(), 10)
 
 

@@ -237,7 +237,7 @@ def test_torch_xla_has_no_other_call_that_reuses_a_buffer():
     import torch_xla
 
     sources = "".join(file.read_text() for file in Path(torch_xla.__file__).parent.rglob("*.py"))
-    called = set(re.findall(r"_XLAC\.(\w*(?:_sync_[lm]|step_marker|run_cached|clear_pending)\w*)\(", sources))
+    called = set(re.findall(r"_XLAC\.(\w*(?:xla_sync_|step_marker|run_cached|clear_pending)\w*)\(", sources))
     patched = (patches.SYNC, patches.PARTIAL_SYNC, patches.COMPILED_STEP, patches.CLEAR_PENDING)
     assert called == {patch.path.removeprefix("_XLAC.") for patch in patched}
 

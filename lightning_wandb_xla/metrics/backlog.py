@@ -60,7 +60,8 @@ class Backlog:
         self._syncs, self._progress_at = 0, 0.0
         self._thread: int | None = None
         self._is_only_core = self._has_reader = False
-        self._error: RuntimeError | None = None
+        #: What the background thread has taken from the device, which gives an error only to the first that waits.
+        self._errors: list[RuntimeError] = []
         self._sending = threading.RLock()
         #: Keeps the background thread from waiting for the device while the core starts a graph.
         self._syncing = threading.RLock()
@@ -264,7 +265,7 @@ class Backlog:
         try:
             snapshot.wait_for_dispatch()
         except RuntimeError as error:
-            self._error = error  # the device gives it only once, to whichever thread waits first
+            self._errors.append(error.with_traceback(None))
             xla_syncs.before_read(_raise_error)
         with contextlib.suppress(RuntimeError):
             if snapshot.is_filled():
@@ -274,9 +275,8 @@ class Backlog:
                 snapshot.read()
 
     def _raise_error(self) -> None:
-        if self._error is not None and not deadline.in_background():
-            error, self._error = self._error, None
-            raise error
+        if self._errors and not deadline.in_background():
+            raise self._errors.pop()
 
 
 _backlogs: dict[int, Backlog] = {}

@@ -61,7 +61,9 @@ def _fold_alike(update: Update, tables: list[Op], first: int, tensors: Sequence[
         at = [index + constant(index, first, "s32"), constant(index, 0, "s32")]
         widths = [table.shape().sizes[1] for table in tables]
         rows = [table.dynamic_slice(at, [1, n]).reshape([n]) for table, n in zip(tables, widths, strict=True)]
-        rows = _fold_blocks(update, rows, tensors[0].shape().sizes, tree, index, extents)
+        zero = constant(index, 0, "s32")
+        bits = [(index & constant(index, 1 << bit, "s32")) > zero for bit in range((len(tensors) - 1).bit_length())]
+        rows = _fold_blocks(update, rows, tensors[0].shape().sizes, tree, extents, *bits)
         return [table.dynamic_update_slice(row.broadcast([1]), at) for table, row in zip(tables, rows, strict=True)]
 
     return _repeat(len(tensors), body, tables, _tree(tensors), extents)
@@ -72,16 +74,20 @@ def _tree(tensors: Sequence[Op]) -> Op:
     return tensors[0] if len(tensors) == 1 else xb.Op.tuple([_tree(tensors[0::2]), _tree(tensors[1::2])])
 
 
-def _pick(block: list[int], tree: Op, index: Op, *begins: Op) -> Op:
-    """One block of the tensor with this index. A conditional copies its result, so that must not be a whole tensor."""
+def _pick(tree: Op, *rest: Op, block: list[int]) -> Op:
+    """One block of one tensor. ``rest`` is where the block begins along each axis, and then the index's bits.
+
+    A conditional copies its result, so that must never be more than a block.
+    """
+    begins, bits = rest[: len(block)], rest[len(block) :]
     if not tree.shape().is_tuple():
-        return tree.dynamic_slice(begins, block) if block else tree
-    two, pick = constant(index, 2, "s32"), functools.partial(_pick, block)
-    even, odd = (xb.Op.tuple([tree.get_tuple_element(half), index / two, *begins]) for half in (0, 1))
-    return (index % two > constant(index, 0, "s32")).conditional(odd, even, pick, pick)
+        return tree if list(tree.shape().sizes) == block else tree.dynamic_slice(begins, block)
+    even, odd = (xb.Op.tuple([tree.get_tuple_element(half), *begins, *bits[1:]]) for half in (0, 1))
+    pick = functools.partial(_pick, block=block)
+    return bits[0].conditional(odd, even, pick, pick)
 
 
-def _fold_blocks(update: Update, rows: list[Op], shape: Sequence[int], tree: Op, which: Op, extents: Op) -> list[Op]:
+def _fold_blocks(update: Update, rows: list[Op], shape: Sequence[int], tree: Op, extents: Op, *bits: Op) -> list[Op]:
     """Blocks keep the tensor's axes. To flatten it would copy it on a TPU, and might overflow a 32-bit index."""
     dtype = extents.shape().dtype
     block: list[int] = []
@@ -90,7 +96,7 @@ def _fold_blocks(update: Update, rows: list[Op], shape: Sequence[int], tree: Op,
         block.insert(0, math.ceil(size / pieces))
     grid = [math.ceil(size / step) for size, step in zip(shape, block, strict=True)]
 
-    def body(index: Op, rows: list[Op], tree: Op, which: Op, extents: Op) -> list[Op]:
+    def body(index: Op, rows: list[Op], tree: Op, extents: Op, *bits: Op) -> list[Op]:
         number = functools.partial(constant, index, dtype=dtype)
         begins, mask = [], constant(index, True, "pred").broadcast(block)
         for axis, (size, step) in enumerate(zip(shape, block, strict=True)):
@@ -98,9 +104,9 @@ def _fold_blocks(update: Update, rows: list[Op], shape: Sequence[int], tree: Op,
             begins.append(start.min(number(size - step)))  # The last block overlaps the one before it.
             position = xb.Op.iota(index.builder(), xb.mkshape(dtype, block), axis) + begins[-1]
             mask &= (position >= start) & (position < extents.slice_in_dim(axis, axis + 1, 0).reshape([]))
-        return update(_pick(block, tree, which, *begins).cast("f32"), mask, *rows)
+        return update(_pick(tree, *begins, *bits, block=block).cast("f32"), mask, *rows)
 
-    return _repeat(math.prod(grid), body, rows, tree, which, extents)
+    return _repeat(math.prod(grid), body, rows, tree, extents, *bits)
 
 
 def _extents(layout: Layout, device: Op) -> Op:

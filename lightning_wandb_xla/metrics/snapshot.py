@@ -134,15 +134,14 @@ class Snapshot:
                 del self.pending[index]
 
     def _originals(self) -> dict[int, Tensor]:
-        return {index: tensor for index, get in self.pending.items() if (tensor := get()) is not None}
+        return {i: xla_tensors.unwrapped(tensor) for i, get in self.pending.items() if (tensor := get()) is not None}
 
     def _are_unchanged(self, originals: dict[int, Tensor]) -> bool:
         distinct = {xla_tensors.tensor_id(tensor): index for index, tensor in originals.items()}.values()
         if not distinct or len(self._devices) > 1 or any(map(xla_tensors.is_computed, originals.values())):
             return False
-        return xla_tensors.are_same(
-            [originals[index] for index in distinct], [self._clones[index] for index in distinct]
-        )
+        self.wait_for_dispatch()  # the comparison would wait with the GIL held
+        return xla_tensors.are_same([originals[i] for i in distinct], [self._clones[i] for i in distinct])
 
 
 def _compute(clones: list[Tensor]) -> None:

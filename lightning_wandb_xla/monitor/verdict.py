@@ -1,6 +1,7 @@
 """Says which core holds the job up, from each core's step and stack."""
 
 import collections
+import contextlib
 import linecache
 import os
 import re
@@ -8,11 +9,8 @@ import sysconfig
 from typing import NamedTuple
 
 MOST_FRAMES = 40
-_LIBRARIES = (
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    "<frozen",
-)
+_OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
+_LIBRARIES = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")), *_OURS, "<frozen")
 _COMPILING = re.compile(r"/torch/_inductor/|/torch/_dynamo/(convert_frame|output_graph)|/triton/")
 _LOADING = re.compile(r"/torch/utils/data/|/parallel_loader\.py:next_item$")
 #: On XLA the host waits for its device in a sync or a read, and the device waits in the collective.
@@ -123,7 +121,8 @@ def report(cores: list[Sighting], world: int, when: str) -> str:
     """The verdict is its first line."""
     lines, groups = [verdict(cores, world), when], collections.defaultdict(list)
     for core in cores:
-        groups[core.stack].append(core)
+        # Without our own wrappers, in which the writer waits at another line than the other cores.
+        groups[tuple(frame for frame in core.stack if not frame.file.startswith(_OURS))].append(core)
     for stack, group in groups.items():
         lines += ["", ", ".join(f"core {core.ordinal} at step {core.step}" for core in group)]
         for frame in reversed(stack[:MOST_FRAMES]):

@@ -33,7 +33,9 @@ def tag(step: int, ordinal: int) -> float:
 def main(as_json: bool, online: bool) -> int:
     hardware = "tpu" if xla.has_tpu_chips() else "emulator" if importlib.util.find_spec("torch_xla") else "cpu"
     folder = Path(tempfile.mkdtemp(prefix="lightning-wandb-xla-check-"))
-    exit_code = _train(folder, hardware, online)
+    exit_code = _run("check_job", folder, hardware, online)
+    if exit_code == 0:
+        _run("check_timing", folder, hardware, online=False)
     cores = sorted((json.loads(file.read_text()) for file in folder.glob("core-*")), key=lambda core: core["ordinal"])
     launcher = json.loads(file.read_text()) if (file := folder / "launcher").exists() else {}
     guarantees = judge(exit_code, read_runs(folder), cores, launcher)
@@ -44,6 +46,7 @@ def main(as_json: bool, online: bool) -> int:
         "layout": f"{processes}x{len(cores) // max(processes, 1)}",
         "mode": "online" if online else "offline",
         "cores": [{key: core[key] for key in ("ordinal", "pid", "device", "rank", "run", "writes")} for core in cores],
+        "step_time_ratio": json.loads(file.read_text()) if (file := folder / "timing").exists() else None,
         "guarantees": guarantees,
         "passed": all(guarantees.values()),
     }
@@ -54,17 +57,18 @@ def main(as_json: bool, online: bool) -> int:
     return int(not report["passed"])
 
 
-def _train(folder: Path, hardware: str, online: bool) -> int | None:
+def _run(module: str, folder: Path, hardware: str, online: bool) -> int | None:
     """The exit code, or None if it hung."""
-    emulate = ["-m", "lightning_wandb_xla", "emulate"] if hardware == "emulator" else []
-    command = [sys.executable, *emulate, "-m", "lightning_wandb_xla.testing.check_job", hardware, str(folder)]
+    layout = ["--layout", "1x1", "--device-time", "0.03"] if module == "check_timing" else []
+    emulate = ["-m", "lightning_wandb_xla", "emulate", *layout] if hardware == "emulator" else []
+    command = [sys.executable, *emulate, "-m", f"{__package__}.{module}", hardware, str(folder)]
     env = {
         name: value for name, value in os.environ.items() if not re.match("WANDB_(RUN_|SWEEP_|RESUME|SERVICE)", name)
     }
     env["WANDB_MODE"] = "online" if online else "offline"
     if not online:
         env["WANDB_ERROR_REPORTING"] = "false"
-    with (folder / "output").open("w") as output:
+    with (folder / "output").open("a") as output:
         job = subprocess.Popen(
             command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
         )
@@ -104,6 +108,8 @@ def judge(exit_code: int | None, runs: list[Run], cores: list[Any], launcher: di
     if writer_here:
         watched = [step for step, _ in run.series("gradients/linear.weight")]
         found["each step is logged once, with ordinal 0's value"] = exact("tag", 0)
+        counts = [(step, 2.0 * step + 2) for step in range(STEPS)]
+        found["a value that changes afterwards is logged as it was"] = run.series("count") == counts
         found["watch logs each watched step once"] = watched == list(range(WATCH_FREQ - 1, STEPS, WATCH_FREQ))
         found["test() stays in the same run"] = len(run.series("test")) == 1
     return found
@@ -132,6 +138,8 @@ def _as_text(report: dict[str, Any]) -> str:
     table = [core.keys() for core in report["cores"][:1]] + [core.values() for core in report["cores"]]
     lines += ["".join(f"{cell!s:<10}" for cell in row).rstrip() for row in table]
     lines += ["", *(f"{'pass' if held else 'FAIL'}  {name}" for name, held in report["guarantees"].items())]
+    if (ratio := report["step_time_ratio"]) is not None:
+        lines += ["", f"A step that logs five metrics takes {ratio:.2f} of the time of one that logs nothing."]
     if "output" in report:
         lines += ["", "The end of the job's output:", report["output"]]
     return "\n".join(lines)

@@ -23,12 +23,15 @@ class Model(L.LightningModule):
         self.facts: dict[str, Any] = {}
         self.graphs_before = 0
         torch.nn.init.zeros_(self.linear.bias)
+        self.register_buffer("count", torch.tensor(2.0))
 
     def training_step(self, batch: Any) -> torch.Tensor:
         loss = (self.linear(batch[0]) - 1).square().mean()
         # XLA would compile a plain 0 or 1 into the graph, and the cores' graphs would differ.
         tags = torch.tensor([tag(self.global_step, self.global_rank)]).to(self.device)
         self.log("tag", loss * 0 + tags[0])
+        self.loggers[0].log_metrics({"count": self.count}, self.global_step)
+        self.get_buffer("count").data.add_(2)  # the step's sync reuses the buffer that was logged
         return loss
 
     def on_train_epoch_start(self) -> None:

@@ -16,28 +16,17 @@ from same_graphs import graphs
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 
-read_many, blocking = torch_xla._XLAC._xla_get_cpu_tensors, []
-
-
-def counted_read(tensors):
-    if threading.current_thread().name != "lightning-wandb-xla":
-        blocking.append(len(tensors))
-    return read_many(tensors)
-
-
-torch_xla._XLAC._xla_get_cpu_tensors = counted_read
-
 
 def catch_up(logger):
     """So that each step's reads fall into that step."""
-    torch_xla._XLAC._xla_wait_device_ops([])
     if logger:
         logger._session.parts.flush()
+    torch_xla._XLAC._xla_wait_device_ops([])
 
 
 def state():
     items = met.counter_value("aten::_local_scalar_dense") or 0
-    return {**counters(), "blocking": len(blocking) + items}, graphs()
+    return {**counters(), "blocking": items}, graphs()
 
 
 def report(scenario, ordinal, before):

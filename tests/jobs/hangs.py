@@ -1,8 +1,10 @@
 """Functions that would hang a TPU, and some that only look as if they would. A comment marks each line to blame."""
 
+import os
 import sys
 
 import common
+import pytest
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
@@ -92,15 +94,25 @@ def syncs_first(rank):
 
 
 def runs_ahead(rank):
-    """A sync does not wait for its graph, even if that changes a tensor in place."""
-    weight = torch.zeros(1).to("xla")
+    """A sync does not wait for its own graph. Where the CPU reuses a buffer, the next one does."""
+    steps, weight = 3 if os.environ.get("XLA_ENABLE_PARAM_ALIASING") == "0" else 1, torch.zeros(1).to("xla")
     if rank:
         common.wait_for("core 0 is ahead")
-    for _ in range(3):
+    for _ in range(steps):
         weight += total()
         torch_xla.sync()
     common.tell("core 0 is ahead")
-    assert weight.item() == 12
+    assert weight.item() == 4 * steps
+
+
+def reuses_buffers(rank):
+    weight = torch.zeros(2).to("xla")
+    old = torch._from_functional_tensor(weight)
+    weight += total(2)
+    torch_xla.sync()
+    assert weight.tolist() == [4, 4]
+    with pytest.raises(RuntimeError, match="donated"):
+        torch_xla._XLAC._xla_get_cpu_tensors([old])
 
 
 def in_eager_mode(rank):

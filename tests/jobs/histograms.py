@@ -52,6 +52,9 @@ def one_device():
         return [(torch.randn(shape) + i).to("xla") for i in range(layers) for shape in ((301, 500), (301,))]
 
     results = {"few": measure(model(3)), "many": measure(model(21))}
+    histogram_loops.CHUNK = 1 << 16  # so that small tensors take many blocks
+    for name, rows in (("large", 1_000), ("larger", 8_000)):
+        results[name] = measure([(torch.randn(rows, 500) + i).to("xla") for i in range(3)])
     histogram_loops.LONG_AXIS = 100_000
     # One bin takes more than a count's lower digit can hold.
     return results | {"long": measure([torch.randn(200_001).relu().to("xla")])}
@@ -59,6 +62,7 @@ def one_device():
 
 def spmd():
     xr.use_spmd()
+    histogram_loops.CHUNK = 1 << 16
     line, square, shuffled = xs.Mesh([0, 1, 2, 3], (4,)), xs.Mesh([0, 1, 2, 3], (2, 2)), xs.Mesh([2, 0, 3, 1], (2, 2))
 
     def shard(tensor, mesh, *spec):

@@ -1,0 +1,94 @@
+"""When rows arrive, and what waiting for them costs. XLA reuses no buffer here, so only a read can stall the host."""
+
+import threading
+import tracemalloc
+
+import common
+import torch
+import torch_xla
+from common import note
+from one_xla_device import counters
+
+from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.metrics import backlog
+from lightning_wandb_xla.run.connection import Connection
+from lightning_wandb_xla.upstream import xla_host_call
+
+sent, add = [], Connection.add
+Connection.add = lambda connection, row: (sent.append(row.data.get("value")), add(connection, row))
+device_may_go_on = threading.Event()
+
+
+def slow_device(step, inputs):
+    note("the device", was_let_go=device_may_go_on.wait(60))
+    return inputs
+
+
+def never_waits_for_the_last_steps(logger):
+    """The device is held in its first step, while the host logs and syncs until that row is due."""
+    for step in range(backlog.LAG + 1):
+        value = torch.tensor([step + 2.0]).to("xla")
+        (value,) = xla_host_call.call("slow", slow_device, step, [value], [((1,), torch.float32)])
+        torch_xla.sync()
+        logger.log_metrics({"value": value}, step)
+    device_may_go_on.set()
+    torch_xla.sync()
+    logger._session.parts.sender.flush()
+    note("due", sent=list(sent))
+
+
+def no_sync_follows(logger):
+    backlog.IDLE = 0.2
+    computed = torch.tensor(2.0).to("xla") * 3
+    torch_xla.sync()
+    logger.log_metrics({"value": computed}, 0)
+    logger.log_metrics({"value": computed + 2}, 1)
+    computed += 5
+    common.wait_until(lambda: len(sent) == 2, "the rows did not come")
+    note("idle", sent=list(sent))
+
+
+def eager(logger):
+    torch_xla.experimental.eager_mode(True)
+    total = torch.tensor(2.0).to("xla")
+    for step in range(3):
+        logger.log_metrics({"value": total}, step)
+        total += 2
+    logger._session.parts.sender.flush()
+    note("eager", sent=list(sent))
+    torch_xla.experimental.eager_mode(False)
+
+
+def now_and_then(logger):
+    """A pending loss that the script holds anyway, at some steps only."""
+    weight, compiles = torch.ones(3).to("xla") * 2, []
+    for step in range(6):
+        loss = (weight * weight).sum()
+        if step in (3, 5):
+            logger.log_metrics({"value": loss.detach()}, step)
+        weight -= 0.25 * weight
+        before = counters()["compiles"]
+        torch_xla.sync()
+        compiles.append(counters()["compiles"] - before)
+    note("now and then", compiles=compiles)
+
+
+def thousands_without_a_sync(logger):
+    value, held = torch.tensor(2.5).to("xla"), []
+    tracemalloc.start()
+    for _ in range(2):
+        for step in range(10 * backlog.MOST_HELD):
+            logger.log_metrics({"value": value}, step)
+        logger.finalize("success")
+        count = len(sent)
+        sent.clear()
+        held.append((count, tracemalloc.get_traced_memory()[0]))
+    tracemalloc.stop()
+    note("thousands", held=held)
+
+
+for scenario in (never_waits_for_the_last_steps, no_sync_follows, eager, now_and_then, thousands_without_a_sync):
+    backlog.IDLE = 1000
+    sent.clear()
+    with XlaSafeWandbLogger(save_dir=scenario.__name__) as logger:
+        scenario(logger)

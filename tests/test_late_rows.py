@@ -1,0 +1,51 @@
+"""When a row with XLA tensors arrives, and what becomes of the device's errors meanwhile."""
+
+import pytest
+from harness import Job
+
+pytestmark = pytest.mark.xla
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    env = {"XLA_ENABLE_PARAM_ALIASING": "0"}
+    return Job(tmp_path_factory.mktemp("job"), "late_rows.py", layout="1x1", env=env).wait()
+
+
+def test_a_row_is_read_three_syncs_later_and_the_host_does_not_wait_before(job):
+    assert [note["was_let_go"] for note in job.notes("the device")] == [True] * 4 and job.note("due")["sent"] == [2]
+    assert job.run("never_waits_for_the_last_steps").series("value") == [(0, 2), (1, 3), (2, 4), (3, 5)]
+
+
+def test_rows_arrive_though_no_sync_follows(job):
+    assert job.note("idle")["sent"] == [6, 8] and job.note("eager")["sent"] == [2, 4, 6] and job.warnings == []
+
+
+def test_a_pending_value_that_the_script_holds_does_not_change_the_training_graph(job):
+    assert job.note("now and then")["compiles"][2:] == [0] * 4  # the graph that copies it is known by now
+    assert [step for step, _ in job.run("now_and_then").series("value")] == [3, 5]
+
+
+def test_rows_without_a_sync_do_not_pile_up(job):
+    (first, before), (second, after) = job.note("thousands")["held"]
+    assert first == second == 1000 and after - before < 1000 * 50  # a row that was kept would be ten times that
+
+
+@pytest.fixture(scope="module")
+def failed(tmp_path_factory):
+    return Job(tmp_path_factory.mktemp("job"), "device_errors.py", layout="1x1").wait()
+
+
+@pytest.mark.parametrize("name", ["then read", "then read for inference", "then synced", "then finished"])
+def test_an_error_that_the_background_thread_took_reaches_the_training_thread(failed, name):
+    assert "Out of memory" in failed.note(name)["error"] and failed.run(name).series("a") == [(0, 2)]
+
+
+@pytest.mark.parametrize("name", ["just logged", "caught and retried", "watched", "last graph"])
+def test_an_error_on_the_device_reaches_the_training_thread(failed, name):
+    assert "Out of memory" in failed.note(name)["error"] and failed.note("afterwards")["value"] == 6
+
+
+def test_only_the_rows_of_the_failed_graph_are_lost(failed):
+    assert [failed.run(name).summary["lost_rows"] for name in ("just logged", "caught and retried")] == [1, 1]
+    assert failed.run("caught and retried").series("a") == [(1, 5)]
