@@ -25,7 +25,7 @@ HARDWARE = {
 }
 #: The script that is timed with no logger for each, where that is not "plain".
 BASES = {"fabric": "fabric", "many": "many"}
-WARM_UP, WORDS = 5, 64
+WARM_UP, WORDS = 10, 64
 BATCH = torch.randint(WORDS, (4, 8))
 
 

@@ -16,7 +16,8 @@ def test_it_passes_and_stays_offline(tmp_path, server):
     assert (report["hardware"], report["layout"], len(report["cores"])) == expected
     assert (
         report["passed"]
-        and len(report["guarantees"]) == 10 + (expected[0] == "emulator")
+        and len(report["guarantees"]) == 11 + (expected[0] == "emulator")
+        and 0.5 < report["step_time_ratio"] < 50  # only that it was measured
         and report["versions"]["wandb"]
     )
     assert report["mode"] == "offline" and server.runs == []
@@ -43,7 +44,7 @@ def test_keys_are_redacted(monkeypatch):
 
 
 def good():
-    rows = [{STEP: step, "tag": check.tag(step, 0)} for step in range(check.STEPS)]
+    rows = [{STEP: step, "tag": check.tag(step, 0), "count": 2 * step + 2} for step in range(check.STEPS)]
     rows += [{STEP: step, f"per_core/tag/{i}": check.tag(step, i)} for step in range(check.STEPS) for i in range(2)]
     rows += [{STEP: 3, "gradients/linear.weight": {}}, {STEP: 7, "gradients/linear.weight": {}}, {"test": 1}]
     cores = [{"ordinal": i, "rank": i, "writes": i == 0, "run": "r", "bias": 1} for i in range(2)]
@@ -55,7 +56,8 @@ def good():
     ("spoil", "guarantee"),
     [
         (lambda runs, cores, launcher: runs.append(Run()), "one run"),
-        (lambda runs, cores, launcher: runs[0].history.append(runs[0].history[0]), "each step"),
+        (lambda runs, cores, launcher: runs[0].history.append({STEP: 0, "tag": 0}), "each step"),
+        (lambda runs, cores, launcher: runs[0].history[3].update(count=10), "a value that changes"),
         (lambda runs, cores, launcher: runs[0].history.pop(9), "per_core"),
         (lambda runs, cores, launcher: runs[0].history.pop(-2), "watch"),
         (lambda runs, cores, launcher: runs[0].history.pop(), "test()"),

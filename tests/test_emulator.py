@@ -85,7 +85,7 @@ def test_once_a_device_trains_only_a_sync_after_a_backward_pass_is_a_step(monkey
     monkeypatch.setattr(device_time, "time", types.SimpleNamespace(monotonic=lambda: 5.0, sleep=slept.append))
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device: tensor)
     for _ in range(2):
-        clock.on_backward()
+        clock.on_backward(1000)
         for _ in range(2):
             clock.before_sync(1000)
             clock.after_sync()

@@ -214,8 +214,9 @@ def test_torch_xla_still_needs_our_precautions(tmp_path):
         clone = total.clone()
         pending = torch_xla._XLAC._check_tensor_need_materialization([clone])
         print("found", xla_tensors.is_computed(total), xla_tensors.is_computed(clone), pending)
-        other, same = total * 2, xla_tensors.are_same
-        print("found", [same([other - total], [one]) for one in (other - total, total - other, total * 3 - total)])
+        other = total * 2
+        kinds = {xla_tensors.kind(one) for one in (other, other.int(), other.expand(2), total)}
+        print("found", [xla_tensors.are_same(other, one) for one in (other.clone(), total * 2)], len(kinds))
         old = xla_tensors.unwrapped(total)
         total += 3
         torch_xla.sync(wait=True)
@@ -227,7 +228,7 @@ def test_torch_xla_still_needs_our_precautions(tmp_path):
     output = Job(tmp_path, textwrap.dedent(script), prefix=["-c"]).wait().output
     assert [line for line in output.splitlines() if line.startswith("found")] == [
         "found True False [False]",
-        "found [True, False, False]",
+        "found [True, False] 3",
         "found True",
     ]
 

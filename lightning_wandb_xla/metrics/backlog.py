@@ -178,8 +178,7 @@ class Backlog:
             self._pending_keys.clear()
 
     def _stop_borrowing(self) -> None:
-        """Summaries go first, since a core that reads early computes them early."""
-        for snapshot in sorted(self._borrowing, key=lambda snapshot: not snapshot.is_summary):
+        for snapshot in self._borrowing:
             self._run(snapshot, snapshot.stop_borrowing)
         self._borrowing = []
 
@@ -271,7 +270,6 @@ class Backlog:
             if snapshot.is_filled():
                 if snapshot.pending:
                     snapshot.compute()
-                    snapshot.wait_for_dispatch()
                 snapshot.read()
 
     def _raise_error(self) -> None:

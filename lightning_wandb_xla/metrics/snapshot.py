@@ -2,16 +2,19 @@
 
 XLA is lazy, so a clone costs nothing yet and never changes. But it is not safe yet either:
 
-- The clone of a computed tensor *borrows* that tensor's buffer, which the next sync may reuse for something else. So it
-  is copied first, in a small graph of its own.
+- The clone of a computed tensor *borrows* that tensor's buffer, which the next sync may reuse for something else. So
+  such clones are packed into one tensor, which a small graph of its own computes before that sync.
 - The clone of a *pending* tensor would be one more output of the next sync's graph, which XLA would compile again. So
-  if the original is provably the same computation still, the sync computes that, and we clone it anew afterwards.
+  if the original is the very same computation still, the sync computes that, and we clone it anew afterwards.
 """
 
+import collections
+import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_wandb_xla.upstream import xla, xla_tensors
@@ -24,9 +27,6 @@ class Snapshot:
     alive across a sync, so a pending value is None if the script has dropped or changed the tensor by then.
     """
 
-    #: Whether what is read is the result of a graph.
-    is_summary = False
-
     def __init__(self, tensors: Sequence[Tensor], on_every_core: bool = True) -> None:
         self.on_every_core = on_every_core
         #: On the host, once all have been read.
@@ -36,20 +36,33 @@ class Snapshot:
         #: For the index of each pending tensor, a call that gives the original.
         self.pending: dict[int, Callable[[], Tensor | None]] = {}
         self._devices, self._size = {tensor.device for tensor in tensors}, len(tensors)
+        # Each value is in one of these four.
         self._clones: dict[int, Tensor] = {}
         self._in_sync: dict[int, Tensor] = {}
+        self._packs: list[tuple[list[int], Tensor]] = []
         self._on_host: dict[int, Any] = {}
-        for index, tensor in enumerate(tensors):
-            self._take(index, tensor)
+        self._unfilled: list[Tensor] = []
+        self._computing = threading.RLock()
+        if tensors:
+            self._take(dict(enumerate(tensors)))
 
-    def _take(self, index: int, tensor: Tensor) -> None:
-        original = xla_tensors.unwrapped(tensor)
-        # In eager mode a clone is a copy at once, and a summary is computed before anything can change.
-        self._clones[index] = original if self.is_summary and xla_tensors.is_eager() else original.clone()
-        if xla_tensors.is_computed(original):
-            self.pending.pop(index, None)
-        else:
-            self.pending[index] = (lambda: original) if self.on_every_core else weakref.ref(tensor)
+    def _take(self, tensors: dict[int, Tensor]) -> None:
+        """All that needs no lock is done here, since the device may be idle when we next hold that."""
+        for index, tensor in tensors.items():
+            original = xla_tensors.unwrapped(tensor)
+            self._clones[index] = self._clone(original)
+            if xla_tensors.is_computed(original):
+                self.pending.pop(index, None)
+            else:
+                self.pending[index] = _holding(original) if self.on_every_core else weakref.ref(tensor)
+        inputs = xla_tensors.inputs(list(self._clones.values()))
+        self._unfilled = [buffer for buffer in inputs if not xla_tensors.is_filled(buffer)]
+        if not self.pending:
+            self._pack_computed()
+
+    def _pack_computed(self) -> None:
+        if self._may_run_graphs() and (indices := [index for index in self._clones if index not in self.pending]):
+            self._packs += self._pack({index: self._clones.pop(index) for index in indices})
 
     @property
     def is_unread(self) -> bool:
@@ -62,42 +75,51 @@ class Snapshot:
 
     def is_filled(self) -> bool:
         """Whether the device has accepted each graph that the values depend on."""
-        return all(map(xla_tensors.is_filled, xla_tensors.inputs(list(self._clones.values()))))
+        return all(map(xla_tensors.is_filled, self._unfilled))
 
     def may_be_read_alone(self) -> bool:
         """Whether ``read`` needs nothing of any other core."""
         return not self.pending
 
     def compute(self) -> None:
-        """Give each value a buffer of its own, pending or not. It does not wait for the result."""
-        _compute(list(self._clones.values()))
-        self.pending = {}
+        """Start the graph that a read of the pending values would."""
+        with self._computing:
+            self._run([self._clones[index] for index in self.pending])
+            self.pending = {}
 
     def stop_borrowing(self) -> None:
-        """Under SPMD a graph spans all hosts, and a script may log a computed tensor on one of them alone."""
-        computed = {index: clone for index, clone in self._clones.items() if index not in self.pending}
-        if self.on_every_core and not xla.is_spmd_on_several_hosts():
-            _compute(list(computed.values()))
-        else:
-            self._on_host |= self._to_host(computed)
-            self._clones = {index: clone for index, clone in self._clones.items() if index not in computed}
+        """Make the values that are not pending independent of the script's buffers."""
+        with self._computing:
+            self._pack_computed()
+            self._run([pack for _, pack in self._packs])
+            if computed := {index: clone for index, clone in self._clones.items() if index not in self.pending}:
+                self._on_host |= self._to_host(computed)
+                self._clones = {index: clone for index, clone in self._clones.items() if index in self.pending}
+
+    def _run(self, tensors: list[Tensor]) -> None:
+        if tensors := [tensor for tensor in tensors if not xla_tensors.is_computed(tensor)]:
+            xla_tensors.compute(tensors)
+            self._unfilled = tensors
 
     def read(self) -> None:
-        """Wait for the values. It runs no graph, so one core may do it alone, and from any thread."""
-        found = self._to_host(dict(self._clones)) | self._on_host
+        """Wait for the values. It runs no graph that the other cores will not run too, and none with a collective."""
+        self.stop_borrowing()
+        if not self.is_filled():
+            self.wait_for_dispatch()
+        if not self.is_filled():
+            raise RuntimeError("The graph that copies the logged values has failed.")
+        packs, found = list(self._packs), dict(self._on_host)
+        for (indices, _), pack in zip(
+            packs, xla_tensors.read([one for _, one in packs], is_deferred=True), strict=True
+        ):
+            found.update(zip(indices, self._unpack(pack), strict=True))
         if not self.is_lost:
             self.values = [found.get(index) for index in range(self._size)]
-
-    def _to_host(self, clones: dict[int, Tensor]) -> dict[int, Any]:
-        # To read a clone that still borrows its buffer would run a graph.
-        buffers = [one if xla_tensors.is_computed(one) else xla_tensors.inputs([one])[0] for one in clones.values()]
-        read = xla_tensors.read(buffers, is_deferred=True)
-        return {index: value.to(clones[index].dtype) for index, value in zip(clones, read, strict=True)}
 
     def release(self) -> None:
         """Let go of the device. What has not been read by now is lost."""
         self.is_lost = self.values is None
-        self._clones, self.pending = {}, {}
+        self._clones, self._packs, self._unfilled, self.pending = {}, [], [], {}
 
     def drop_pending(self) -> None:
         self._clones = {index: clone for index, clone in self._clones.items() if index not in self.pending}
@@ -108,48 +130,60 @@ class Snapshot:
     def is_among(self, tensors: Sequence[Tensor]) -> bool:
         """Whether a sync of these tensors alone computes every pending value."""
         ids = {xla_tensors.tensor_id(tensor) for tensor in tensors if xla.holds(tensor)}
-        originals = self._originals()
-        is_covered = all(xla_tensors.tensor_id(original) in ids for original in originals.values())
-        return is_covered and self._are_unchanged(originals)
+        return sum(xla_tensors.tensor_id(one) in ids for one in self._unchanged().values()) == len(self.pending)
 
     def before_sync(self) -> None:
-        """Leave the pending values to their originals where those are the same, and else to the clones."""
+        """Leave the pending values to their originals where those are unchanged, and else to the clones."""
         self.stop_borrowing()
-        originals = self._originals()
-        if self._are_unchanged(originals):
-            self._in_sync = originals
-        elif not self.on_every_core:  # one tensor that has changed need not cost the others
-            self._in_sync = {index: one for index, one in originals.items() if self._are_unchanged({index: one})}
+        self._in_sync = self._unchanged()
         for index in self._in_sync if self.on_every_core else self.pending:
-            self._clones.pop(index, None)
+            del self._clones[index]
         self.pending = dict.fromkeys(self.pending, lambda: None)
 
     def after_sync(self) -> None:
         """A value is still pending if the sync has failed, or was for other tensors."""
         originals, self._in_sync = self._in_sync, {}
-        for index in list(self.pending):
-            if index in originals:
-                self._take(index, originals[index])
-            elif index not in self._clones or xla_tensors.is_computed(self._clones[index]):
+        for index in self.pending.keys() - originals.keys():
+            if index not in self._clones or xla_tensors.is_computed(self._clones[index]):
                 del self.pending[index]
+        self._take(originals)
 
-    def _originals(self) -> dict[int, Tensor]:
-        return {i: xla_tensors.unwrapped(tensor) for i, get in self.pending.items() if (tensor := get()) is not None}
+    def _unchanged(self) -> dict[int, Tensor]:
+        alive = {index: xla_tensors.unwrapped(one) for index, get in self.pending.items() if (one := get()) is not None}
+        return {index: tensor for index, tensor in alive.items() if xla_tensors.are_same(tensor, self._clones[index])}
 
-    def _are_unchanged(self, originals: dict[int, Tensor]) -> bool:
-        distinct = {xla_tensors.tensor_id(tensor): index for index, tensor in originals.items()}.values()
-        if not distinct or len(self._devices) > 1 or any(map(xla_tensors.is_computed, originals.values())):
-            return False
-        self.wait_for_dispatch()  # the comparison would wait with the GIL held
-        return xla_tensors.are_same([originals[i] for i in distinct], [self._clones[i] for i in distinct])
+    # What a subclass may do otherwise
+
+    def _may_run_graphs(self) -> bool:
+        """Under SPMD a graph spans all hosts, and a script may log a computed tensor on one of them alone."""
+        return self.on_every_core and not xla.is_spmd_on_several_hosts()
+
+    def _clone(self, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    def _pack(self, clones: dict[int, Tensor]) -> list[tuple[list[int], Tensor]]:
+        """Few buffers are quicker to make and to read than many."""
+        alike = collections.defaultdict(list)
+        for index, clone in clones.items():
+            alike[xla_tensors.kind(clone)].append(index)
+        return [(indices, torch.stack([clones[index] for index in indices])) for indices in alike.values()]
+
+    def _unpack(self, pack: Tensor) -> Iterable[Any]:
+        return pack.unbind()
+
+    def _to_host(self, clones: dict[int, Tensor]) -> dict[int, Any]:
+        # To read a clone that still borrows its buffer would run a graph.
+        buffers = [one if xla_tensors.is_computed(one) else xla_tensors.inputs([one])[0] for one in clones.values()]
+        read = xla_tensors.read(buffers, is_deferred=True)
+        return {index: value.to(clones[index].dtype) for index, value in zip(clones, read, strict=True)}
 
 
-def _compute(clones: list[Tensor]) -> None:
-    xla_tensors.compute([clone for clone in clones if not xla_tensors.is_computed(clone)])
+def _holding(tensor: Tensor) -> Callable[[], Tensor]:
+    return lambda: tensor
 
 
 def computed(tensors: Sequence[Tensor]) -> list[Tensor]:
     """The same values, with none pending. It starts the graph that a read would, and does not wait for it."""
     values = [tensor if xla_tensors.is_computed(tensor) else tensor.detach().clone() for tensor in tensors]
-    _compute(values)
+    xla_tensors.compute([value for value in values if not xla_tensors.is_computed(value)])
     return values

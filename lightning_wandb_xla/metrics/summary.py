@@ -1,7 +1,6 @@
 """A snapshot for ``watch``, of which only each tensor's statistics reach the host."""
 
-import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -17,46 +16,51 @@ class Summary(Snapshot):
     If every core makes it, each runs the statistics' graph. If not, the writer computes them on the host.
     """
 
-    is_summary = True
-
     def __init__(self, tensors: Sequence[Tensor], on_every_core: bool) -> None:
-        super().__init__(tensors, on_every_core)
         #: Why the statistics could not be computed. It is no error of the script's, and so is not raised.
         self.fault: Exception | None = None
-        self._results: list[tuple[list[int], Tensor]] = []  # each with the indices of its tensors
-        self._computing = threading.RLock()
+        super().__init__(tensors, on_every_core)
 
     def may_be_read_alone(self) -> bool:
         """Over SPMD's shards the graph has collectives."""
-        return not self.pending and not (self._clones and xla.is_spmd_on_several_hosts())
+        has_started = all(xla_tensors.is_computed(pack) for _, pack in self._packs)
+        return not self.pending and (has_started or not xla.is_spmd_on_several_hosts())
 
     def compute(self) -> None:
-        self.pending = {}
-        self.stop_borrowing()
+        with self._computing:
+            self.pending = {}
+            self.stop_borrowing()
 
-    def stop_borrowing(self) -> None:
-        if not self.on_every_core:
-            return super().stop_borrowing()
+    def _run(self, tensors: list[Tensor]) -> None:
+        if all(map(xla_tensors.is_computed, tensors)):
+            return
+        self.wait_for_dispatch()  # an error that is already there is the script's
+        try:
+            super()._run(tensors)
+            self.wait_for_dispatch()  # or the script's sync would fail if the device has no memory for this
+        except RuntimeError as error:
+            self.fault, self._packs, self._unfilled = error, [], []
+
+    def _may_run_graphs(self) -> bool:
+        return self.on_every_core
+
+    def _clone(self, tensor: Tensor) -> Tensor:
+        """Eager mode would copy it, and measures it before anything can change."""
+        return tensor if xla_tensors.is_eager() else tensor.clone()
+
+    def _pack(self, clones: dict[int, Tensor]) -> list[tuple[list[int], Tensor]]:
         from lightning_wandb_xla.metrics import histogram_xla
 
-        with self._computing:
-            if indices := [index for index in self._clones if index not in self.pending]:
-                try:
-                    result = histogram_xla.compute([self._clones.pop(index) for index in indices])
-                    xla_tensors.compute([result])
-                    self.wait_for_dispatch()  # or the script's sync would fail if the device has no memory for this
-                    self._results.append((indices, result))
-                except Exception as error:
-                    self.fault = error
+        try:
+            return [(list(clones), histogram_xla.compute(list(clones.values())))]
+        except Exception as error:
+            self.fault = error.with_traceback(None)  # which would keep the clones alive
+            return []
 
-    def read(self) -> None:
-        self.stop_borrowing()
-        for indices, result in self._results:
-            from lightning_wandb_xla.metrics import histogram_xla
+    def _unpack(self, pack: Tensor) -> Iterable[Any]:
+        from lightning_wandb_xla.metrics import histogram_xla
 
-            stats = histogram_xla.decode(xla_tensors.read([result], is_deferred=True)[0])
-            self._on_host.update(zip(indices, stats, strict=True))
-        super().read()
+        return histogram_xla.decode(pack)
 
     def _to_host(self, clones: dict[int, Tensor]) -> dict[int, Any]:
         """One tensor at a time, to bound the host's memory."""

@@ -162,7 +162,7 @@ class Watcher:
         return [] if (model := self.model) is None else list(model.named_parameters())
 
     def _on_xla(self) -> bool:
-        return any(xla.holds(parameter) for _, parameter in self._named())
+        return (model := self.model) is not None and any(map(xla.holds, model.parameters()))
 
     def _begin(self) -> None:
         if self._everywhere is None and self._on_xla() and cores.thread_core():  # no other kind shares a folder
@@ -180,10 +180,11 @@ class Watcher:
     def _parameters(self) -> list[tuple[str, Tensor]]:
         prefix = f"graph_{self.index}" if self.index else ""
         visible: list[tuple[str, Tensor]] = []
+        may_miss_hosts = not self._everywhere and xla.is_spmd()
         for name, parameter in self._named():
             if torch.is_sharded(parameter):
                 self._cannot("sharded", f"sharded parameters such as {name!r}: gathering them takes a collective")
-            elif xla.holds(parameter) and xla.is_spmd() and not self._everywhere:
+            elif may_miss_hosts and xla.holds(parameter):
                 self._cannot("spmd", _SPMD)
             elif parameter.is_complex():
                 self._cannot("complex", f"complex parameters such as {name!r}")

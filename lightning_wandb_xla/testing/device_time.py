@@ -24,18 +24,23 @@ class Clock:
         self._busy_until = 0.0
         self._wait: list[Tensor] = []
 
-    def on_backward(self) -> None:
+    def on_backward(self, seconds: float) -> None:
+        """The wait joins the graph now, and not in the sync, where the device would be idle meanwhile."""
+        if not self._had_backward:
+            self._add_wait(seconds)
         self._trains = self._had_backward = True
 
     def before_sync(self, seconds: float) -> None:
-        is_step = self._had_backward if self._trains else xla_events.has_pending(self._device)
+        if not self._trains and xla_events.has_pending(self._device):
+            self._add_wait(seconds)
         self._had_backward = False
-        if is_step and seconds:
-            self._steps += 1
-            self._seconds[self._steps] = seconds
-            anchor = torch.zeros(1, device="cpu").to(f"xla:{self._device}")
-            # The sync computes the result because it is alive. A graph's outputs all become ready when it ends.
-            self._wait = xla_host_call.call("wait", self._sleep, self._steps, [anchor], [((1,), anchor.dtype)])
+
+    def _add_wait(self, seconds: float) -> None:
+        self._steps += 1
+        self._seconds[self._steps] = seconds
+        anchor = torch.zeros(1, device="cpu").to(f"xla:{self._device}")
+        # The sync computes the result because it is alive. A graph's outputs all become ready when it ends.
+        self._wait = xla_host_call.call("wait", self._sleep, self._steps, [anchor], [((1,), anchor.dtype)])
 
     def after_sync(self) -> None:
         if self._steps in self._seconds:

@@ -78,7 +78,8 @@ class Emulator:
             os.environ.update(machine.variables())
         if machine.device_time and not self._is_timed and self._has_host_calls:
             self._is_timed = True
-            xla_events.before_backward(lambda device: self._clock(device).on_backward())
+            xla_host_call.prepare(machine.processes * machine.threads)
+            xla_events.before_backward(lambda device: self._clock(device).on_backward(self.machine.device_time))
             xla_events.around_sync(
                 lambda device: self._clock(device).before_sync(self.machine.device_time),
                 lambda device: self._clock(device).after_sync(),

@@ -57,10 +57,13 @@ def missing() -> str | None:
 def prepare(devices: int) -> None:
     """Before the first graph of a process that will make host calls.
 
-    The CPU client cannot free a buffer that it gave to a graph for reuse until that graph has ended. The wait falls in
-    one of torch-xla's threads, of which it has one a CPU. Another device may need one to join the same collective.
+    The CPU client cannot free a buffer that it gave to a graph for reuse until that graph has ended, and by chance that
+    wait falls in the very sync that starts it. So graphs run in torch-xla's own threads, under the device's lock: then
+    it is always the next sync that waits. Each device needs such a thread, in order to join the same collective.
     """
-    os.environ.setdefault("XLA_THREAD_POOL_SIZE", str(4 * devices))
+    if os.environ.get("XLA_ENABLE_PARAM_ALIASING") not in ("0", "false"):
+        os.environ["PJRT_CPU_ASYNC_CLIENT"] = "0"
+        os.environ["XLA_THREAD_POOL_SIZE"] = str(2 * devices + 2)
 
 
 def call(label: str, function: Function, number: int, inputs: Sequence[Tensor], outputs: list[Spec]) -> list[Tensor]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_wandb_xla.upstream.xla import native
 
 _NEEDED = (
-    *("_get_xla_tensor_debug_info", "_get_tensors_xla_device_data_node", "_get_tensors_handle", "_get_graph_hash"),
+    *("_get_xla_tensor_debug_info", "_get_tensors_xla_device_data_node", "_unique_id_for_ir_and_data"),
     *("_xla_get_tensor_id", "_xla_get_cpu_tensors", "_xla_sync_multi", "_xla_step_marker", "_get_use_eager_mode"),
 )
 #: By thread, so that counting needs no lock.
@@ -60,13 +60,14 @@ def is_filled(buffer: Tensor) -> bool:
     return "Data Handle: None" not in info and "NumShards: 0" not in info
 
 
-def are_same(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
-    """Whether both are the same operations on the same buffers, which is how XLA itself tells two runs apart."""
+def are_same(first: Tensor, second: Tensor) -> bool:
+    """Whether both are the very same node of the pending graph."""
+    return native()._unique_id_for_ir_and_data(first) == native()._unique_id_for_ir_and_data(second)
 
-    def identity(tensors: Sequence[Tensor]) -> tuple[bytes, list[int]]:
-        return native()._get_graph_hash(list(tensors)), native()._get_tensors_handle(inputs(tensors))
 
-    return identity(first) == identity(second)
+def kind(tensor: Tensor) -> tuple[object, ...]:
+    """Equal for tensors that XLA can stack. With ``XLA_USE_BF16`` or autocast, a buffer's type is not the tensor's."""
+    return tensor.dtype, *native()._get_xla_tensor_debug_info(tensor).splitlines()[3:5]
 
 
 def compute(tensors: Sequence[Tensor]) -> None:

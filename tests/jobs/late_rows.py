@@ -75,6 +75,7 @@ def now_and_then(logger):
 
 def thousands_without_a_sync(logger):
     value, held = torch.tensor(2.5).to("xla"), []
+    torch_xla.sync()
     tracemalloc.start()
     for _ in range(2):
         for step in range(10 * backlog.MOST_HELD):
