@@ -6,12 +6,13 @@ import wandb
 from accelerate.tracking import GeneralTracker
 from torch import nn
 
+from lightning_wandb_xla.adapter import arguments
 from lightning_wandb_xla.adapter.holder import Holder
-from lightning_wandb_xla.monitor import monitor
 from lightning_wandb_xla.ranks import cores
 from lightning_wandb_xla.run import options
-from lightning_wandb_xla.session import process, stages, start
-from lightning_wandb_xla.session.plan import Features
+from lightning_wandb_xla.run.plan import Options, Plan
+from lightning_wandb_xla.run.rows import Row
+from lightning_wandb_xla.session import start
 from lightning_wandb_xla.upstream import accelerate as upstream
 from lightning_wandb_xla.upstream import patches
 
@@ -42,12 +43,10 @@ class XlaSafeWandbTracker(Holder, GeneralTracker):
         health: bool = False,
         **kwargs: Any,
     ) -> None:
-        monitor.check(stall_timeout, health)
-        init = options.checked({"project": project, **kwargs})
-        features = Features(axis=False, stall_timeout=stall_timeout, health=health)
-        self._hold(start.start(init, features, eager and project is not None))
-        if eager and self._session.handle(wait=False) is None and self._session.core() is None:
-            self._session.prepare()
+        arguments.check(eager=eager, stall_timeout=stall_timeout, health=health)
+        own = Options(axis=False, stall_timeout=stall_timeout, health=health)
+        plan = Plan(options.checked({"project": project, **kwargs}), own)
+        self._held = start(plan, eager and project is not None, log_in=eager)
         _install()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -60,30 +59,28 @@ class XlaSafeWandbTracker(Holder, GeneralTracker):
         changed = options.checked({**named, **init_kwargs})
         if "config" in changed:
             changed["config"] = {**session.plan.init.get("config", {}), **changed["config"]}
-        session.change(changed, "init_trackers()")
+        session.update_arguments(changed, "init_trackers()")
         # A script may call this on its main process alone, which the store allows and an XLA collective does not.
-        if session.plan.features.monitors and (core := session.core()) is not None and cores.thread_core() is None:
-            stages.join(session, core, tell_all_hosts=True)
-        process.monitor(session)
+        may_agree = session.plan.options.monitors and cores.thread_core() is None
+        session.join(cores.process_core() if may_agree else None, tell_all_hosts=True)
 
     @property
     def tracker(self) -> Any:
         """The run, for the writer. Every other rank gets a stand-in."""
-        self._session.directory.expect(self._session.core())
-        return self._session.experiment()
+        return self._session.experiment(expect_writer=True)
 
     run = tracker
 
     def start(self) -> None:
         """Accelerate calls this, ``log`` and ``finish`` on the main process alone."""
-        if self._session.writer() is not None:
-            self._session.publish()  # the process group is younger than the run
+        self._session.experiment()
+        self._session.join()
 
     def store_init_configuration(self, values: dict[str, Any]) -> None:
         self.tracker.config.update(options.checked({"config": values}).get("config", {}), allow_val_change=True)
 
     def log(self, values: dict[str, Any], step: int | None = None, commit: bool | None = None) -> None:
-        self._session.log_alone(values, step, commit)
+        self._session.log(Row.of_user(values, step, commit), on_every_core=False)
 
     def log_images(self, values: dict[str, Any], step: int | None = None, **kwargs: Any) -> None:
         """Each value is a list of images. As in Accelerate's own tracker, each key gets a call of ``log``."""

@@ -4,13 +4,14 @@ Guaranteed: work never runs in the caller, so the caller is free at its deadline
 guaranteed: that late work stops. Its thread is a daemon, and is left behind.
 """
 
+import contextlib
 import queue
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent import futures
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 _NAME = "lightning-wandb-xla"
@@ -49,6 +50,17 @@ def poll(look: Callable[[], T], seconds: float) -> T:
     while not (found := look()) and time.monotonic() < end:
         time.sleep(0.01)
     return found
+
+
+@contextlib.contextmanager
+def holding(lock: Any, seconds: float) -> Iterator[bool]:
+    """Hold a lock in the block, if it can be had in time. The block is told whether it was."""
+    is_held = lock.acquire(timeout=seconds)
+    try:
+        yield is_held
+    finally:
+        if is_held:
+            lock.release()
 
 
 def in_background() -> bool:

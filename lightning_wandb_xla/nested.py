@@ -25,8 +25,12 @@ def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
         return [map_leaves(item, function) for item in value]
     # wandb's own dataclasses, such as a chart, mean more to it than their fields do.
     if dataclasses.is_dataclass(type(value)) and not type(value).__module__.startswith("wandb."):
-        return {field.name: map_leaves(getattr(value, field.name), function) for field in dataclasses.fields(value)}
+        return {name: map_leaves(getattr(value, name), function) for name in _set_fields(value)}
     return function(value)
+
+
+def _set_fields(value: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
 
 
 def leaves(value: Any) -> list[Any]:

@@ -1,9 +1,14 @@
 """What we tell the user. Nothing here raises, since a message must never end training."""
 
 import contextlib
+import logging
 import sys
 import warnings
 from collections.abc import Iterator
+
+#: Gets the traceback of each error that we swallow. The warning is all that a script sees unless it sets up logging.
+log = logging.getLogger("lightning_wandb_xla")
+log.addHandler(logging.NullHandler())
 
 
 class LoggingWarning(UserWarning):
@@ -11,9 +16,8 @@ class LoggingWarning(UserWarning):
 
 
 def write(text: str) -> None:
-    with contextlib.suppress(
-        OSError, ValueError, AttributeError
-    ):  # the stream may be closed, absent, or on a full disk
+    # The stream may be closed, absent, or on a full disk.
+    with contextlib.suppress(OSError, ValueError, AttributeError):
         sys.stderr.write(text)
         sys.stderr.flush()
 
@@ -35,15 +39,22 @@ class Once:
     def __init__(self) -> None:
         self._said: dict[object, object] = {}
 
-    def __call__(self, cause: object, message: str) -> None:
+    def __call__(self, cause: object, message: str) -> bool:
+        """Return whether the cause is new."""
         mine = object()
-        if self._said.setdefault(cause, mine) is mine:
+        if is_new := self._said.setdefault(cause, mine) is mine:
             warn(message)
+        return is_new
+
+    def failed(self, what: str, error: Exception) -> None:
+        """Warn once for each kind of error, and log every one with its traceback."""
+        is_new = self((what, type(error)), f"Could not {what}: {error!r}")
+        log.log(logging.ERROR if is_new else logging.DEBUG, "Could not %s", what, exc_info=error)
 
     @contextlib.contextmanager
     def trying(self, what: str) -> Iterator[None]:
-        """For our own plumbing: an error in the block becomes a warning, and so cannot end training or hide another."""
+        """Turn an error in our own plumbing into a warning, so that it cannot end training or hide another."""
         try:
             yield
         except Exception as error:
-            self(what, f"Could not {what}: {error!r}")
+            self.failed(what, error)

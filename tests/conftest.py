@@ -27,7 +27,8 @@ import wandb  # noqa: E402
 from harness import Job  # noqa: E402
 
 from lightning_wandb_xla.notices import LoggingWarning  # noqa: E402
-from lightning_wandb_xla.session import process  # noqa: E402
+from lightning_wandb_xla.session import closer  # noqa: E402
+from lightning_wandb_xla.session.registry import registry  # noqa: E402
 from lightning_wandb_xla.testing import LocalServer  # noqa: E402
 
 
@@ -68,14 +69,23 @@ def no_unexpected_warning():
     assert [str(one.message) for one in caught if one.category is LoggingWarning] == []
 
 
+@pytest.fixture(autouse=True)
+def no_swallowed_error(request, caplog):
+    """Unless the test has the mark ``swallows``. ``Job.wait`` does the same for other processes."""
+    yield
+    if not request.node.get_closest_marker("swallows"):
+        records = [record for record in caplog.get_records("call") if record.name == "lightning_wandb_xla"]
+        assert [repr(record.exc_info[1]) for record in records if record.levelname == "ERROR"] == []
+
+
 @pytest.fixture
 def here(tmp_path, monkeypatch):
     """For a test that logs in this very process."""
     monkeypatch.chdir(tmp_path)
     yield tmp_path
-    for session in list(process.sessions):
-        session.finish()
-        session.let_go()
+    for context in list(registry.active):
+        closer.finish(context)
+        closer.detach(context)
     wandb.teardown()
 
 

@@ -71,7 +71,7 @@ def test_a_key_is_written_nowhere(online, here, monkeypatch, route, eager):
         common.trainer(logger).fit(Careless(logger))
     Path("after.pickle").write_bytes(pickle.dumps([logger, wandb.config]))
     logger.finish()
-    assert holders(online, here, logger._session.folder.path) == []
+    assert holders(online, here, logger._session._context.folder.path) == []
     (run,) = online.runs
     assert run.config["word"] == "key" and run.summary["failure"].endswith("could not log in with <hidden>")
     assert torch.load("with-logger.ckpt", weights_only=False)["hyper_parameters"]["run_logger"].version == run.id

@@ -10,7 +10,7 @@ from harness import Job, without_times
 from lightning.pytorch.callbacks import LambdaCallback, RichProgressBar
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.monitor import logs
+from lightning_wandb_xla.features.monitor import logs
 from lightning_wandb_xla.testing import read_run
 
 KEYS = ["step_time", "input_wait", "slowest_core", "compiles", "cpu_fallbacks", "blocking_reads"]

@@ -121,7 +121,7 @@ def test_a_stall_that_is_tagged_as_the_job_fails(here, monkeypatch):
 
     monkeypatch.setattr(report, "show", show_after_the_watchdog)
     with pytest.raises(ZeroDivisionError), XlaSafeWandbLogger() as logger:
-        watchdog = Holder(opening.attach(logger._session.handle(), None, {}), logger._session.folder.path)
+        watchdog = Holder(opening.attach(logger._session.handle(), None, {}), logger._session._context.folder.path)
         raise ZeroDivisionError
     assert sorted(read_run(here).tags) == ["failed", "stalled"]
 

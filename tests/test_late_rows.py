@@ -26,6 +26,15 @@ def test_a_pending_value_that_the_script_holds_does_not_change_the_training_grap
     assert [step for step, _ in job.run("now_and_then").series("value")] == [3, 5]
 
 
+def test_a_signal_handler_may_sync_or_finish_in_the_middle_of_a_sync(job):
+    assert job.run("handler_in_a_sync").series("value") == [(0, 4), (1, 6)]
+
+
+def test_a_compiled_step_may_log(job):
+    run = job.run("compiled")
+    assert (run.series("value"), run.series("direct")) == ([(0, 2), (1, 6), (2, 10)], [(0, 1), (1, 3), (2, 5)])
+
+
 def test_rows_without_a_sync_do_not_pile_up(job):
     (first, before), (second, after) = job.note("thousands")["held"]
     assert first == second == 1000 and after - before < 1000 * 50  # a row that was kept would be ten times that
@@ -36,16 +45,20 @@ def failed(tmp_path_factory):
     return Job(tmp_path_factory.mktemp("job"), "device_errors.py", layout="1x1").wait()
 
 
-@pytest.mark.parametrize("name", ["then read", "then read for inference", "then synced", "then finished"])
+@pytest.mark.parametrize(
+    "name", ["then read", "then read for inference", "then synced", "then finished", "then saved", "then watched"]
+)
 def test_an_error_that_the_background_thread_took_reaches_the_training_thread(failed, name):
     assert "Out of memory" in failed.note(name)["error"] and failed.run(name).series("a") == [(0, 2)]
 
 
-@pytest.mark.parametrize("name", ["just logged", "caught and retried", "watched", "last graph"])
+@pytest.mark.parametrize(
+    "name", ["just logged", "caught and retried", "watched", "last graph", "computed in the background"]
+)
 def test_an_error_on_the_device_reaches_the_training_thread(failed, name):
     assert "Out of memory" in failed.note(name)["error"] and failed.note("afterwards")["value"] == 6
 
 
 def test_only_the_rows_of_the_failed_graph_are_lost(failed):
     assert [failed.run(name).summary["lost_rows"] for name in ("just logged", "caught and retried")] == [1, 1]
-    assert failed.run("caught and retried").series("a") == [(1, 5)]
+    assert failed.run("caught and retried").series("a") == [(1, 5)] and failed.notes("went on") == []

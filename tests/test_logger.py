@@ -66,7 +66,7 @@ def test_rows_equal_the_stock_loggers(here):
 def test_a_value_is_the_one_at_logging_time(here):
     with XlaSafeWandbLogger() as logger:
         gate = threading.Event()
-        logger._session.parts.sender.put(gate.wait)
+        logger._session._context.channel.sender.put(gate.wait)
         row = {"tensor": torch.tensor(1.0), "array": np.ones(2), "list": [1]}
         logger.log_metrics(row, 5)
         row["tensor"] += 1
@@ -78,7 +78,7 @@ def test_a_value_is_the_one_at_logging_time(here):
 
 def test_the_summary_and_the_step_wait_for_earlier_rows(here):
     with XlaSafeWandbLogger() as logger:
-        run, box, waiting = logger.experiment, logger._session.parts.sender, threading.Event()
+        run, box, waiting = logger.experiment, logger._session._context.channel.sender, threading.Event()
         wait = box._progress.wait
         box._progress.wait = lambda timeout: waiting.set() or wait(timeout)
         box.put(waiting.wait)  # no row is sent until someone waits for it
@@ -138,7 +138,7 @@ def test_nothing_leaks_into_the_environment_and_nothing_warns(here, capfd, monke
         ({"lr": 1, "eager": False}, "Unknown argument 'lr'.*pass it as config"),
         ({"mode": "ofline", "eager": False}, "Unknown mode 'ofline'. Use"),
         ({"mode": "online", "offline": True}, "contradicts"),
-        ({"watch_model": "grads"}, "Cannot watch 'grads'. Use"),
+        ({"watch_model": "grads"}, "watch_model cannot be 'grads'. Give"),
         ({"watch_log_freq": 0}, "must be 1 or more"),
     ],
 )

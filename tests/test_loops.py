@@ -15,7 +15,7 @@ from harness import Job, until, xla
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.run import options
-from lightning_wandb_xla.session import process
+from lightning_wandb_xla.session import stages
 from lightning_wandb_xla.testing import read_run, read_runs
 
 
@@ -28,13 +28,12 @@ class Fold(common.Regression):
 
 @pytest.mark.parametrize("make", [list, iter], ids=["up-front", "one-by-one"])
 def test_each_logger_is_its_own_run(here, monkeypatch, make):
-    """An earlier run ends once the script has let go of its logger, or there are too many."""
-    monkeypatch.setattr(process, "MOST_IDLE", 2)
+    """An earlier run ends once there are too many."""
+    monkeypatch.setattr(stages, "MOST_IDLE", 2)
     names = [f"fold{i}" for i in range(5)]
     for i, logger in enumerate(make(XlaSafeWandbLogger(name, name) for name in names)):
         common.trainer(logger).fit(model := Fold())
-        assert model.ended == names[: i if make is iter else max(0, i - 2)]
-        del model  # or the next one's save_hyperparameters would keep it, in a copy of this frame's variables
+        assert model.ended == names[: max(0, i - 2)]
     wandb.teardown()
     for name in names:
         run = read_run(name)
@@ -44,7 +43,7 @@ def test_each_logger_is_its_own_run(here, monkeypatch, make):
 
 @pytest.mark.parametrize("most_idle", [10, 0], ids=["open", "set aside"])
 def test_a_result_after_the_loop_reaches_its_own_run(online, monkeypatch, most_idle):
-    monkeypatch.setattr(process, "MOST_IDLE", most_idle)
+    monkeypatch.setattr(stages, "MOST_IDLE", most_idle)
     writes = {
         "row": lambda logger, run: logger.log_metrics({"result": 1}),
         "summary": lambda logger, run: logger.experiment.summary.update({"result": 1}),
@@ -95,13 +94,13 @@ def test_trials_whose_loggers_are_all_kept_do_not_pile_up(here, caplog, count):
         loggers[-1].log_metrics({"a": 1})
         loggers[-1].finalize("success")
         held.append((threading.active_count(), psutil.Process().num_fds()))
-    assert sum(run.exit_code is None for run in read_runs(here)) == process.MOST_IDLE + 1
-    assert all(late <= early + 3 for early, late in zip(held[process.MOST_IDLE + 1], held[-1], strict=True))
+    assert sum(run.exit_code is None for run in read_runs(here)) == stages.MOST_IDLE + 1
+    assert all(late <= early + 3 for early, late in zip(held[stages.MOST_IDLE + 1], held[-1], strict=True))
 
 
 @pytest.mark.parametrize("most_idle", [10, 0], ids=["open", "set aside"])
 def test_an_earlier_fold_can_still_be_tested(online, monkeypatch, most_idle):
-    monkeypatch.setattr(process, "MOST_IDLE", most_idle)
+    monkeypatch.setattr(stages, "MOST_IDLE", most_idle)
     trainers = [common.trainer(XlaSafeWandbLogger()) for _ in range(2)]
     for trainer in trainers:
         trainer.fit(common.Regression())
@@ -114,7 +113,7 @@ def test_an_earlier_fold_can_still_be_tested(online, monkeypatch, most_idle):
 @pytest.mark.parametrize("mode", ["online", "offline"])
 @pytest.mark.parametrize("fails_again", [False, True])
 def test_a_run_that_is_opened_again_keeps_what_was_changed(online, monkeypatch, mode, fails_again):
-    monkeypatch.setattr(process, "MOST_IDLE", 0)
+    monkeypatch.setattr(stages, "MOST_IDLE", 0)
     broken = common.Regression()
     broken.on_train_end = lambda: 1 / 0
     logger = XlaSafeWandbLogger("old", "fold", tags=["given"], config={"depth": 1}, mode=mode)
@@ -184,7 +183,7 @@ def test_fifty_loggers_leave_nothing_behind(here, caplog):
     def one():
         with XlaSafeWandbLogger(settings={"silent": True}) as logger:
             logger.log_metrics({"a": 1})
-        return weakref.ref(logger._session)
+        return weakref.ref(logger._session._context)
 
     def held():
         gc.collect()

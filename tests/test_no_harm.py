@@ -20,6 +20,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.notices import LoggingWarning
+from lightning_wandb_xla.session import opener
 from lightning_wandb_xla.testing import read_run, read_runs
 
 
@@ -65,6 +66,7 @@ class Unprintable(Exception):
 
 
 @pytest.mark.parametrize("error", [MemoryError("mine"), Unprintable()], ids=["folder gone", "unprintable"])
+@pytest.mark.swallows
 def test_a_failure_that_cannot_be_reported_is_still_the_users(here, error):
     def fail(*args):
         shutil.rmtree(logger.experiment.dir)
@@ -85,7 +87,7 @@ def no_space(*args, **kwargs):
 def test_the_temporary_folder_is_emptied_or_full(here, monkeypatch, recwarn, fault):
     def fail(trainer, model):
         if fault == "emptied":
-            shutil.rmtree(logger._session.folder.path)
+            shutil.rmtree(logger._session._context.folder.path)
         if trainer.current_epoch == 2:
             raise KeyError("mine")
 
@@ -102,6 +104,7 @@ def test_the_temporary_folder_is_emptied_or_full(here, monkeypatch, recwarn, fau
     assert len(said) == (fault == "full")
 
 
+@pytest.mark.swallows
 def test_no_free_descriptor_never_raises_and_each_lost_row_is_counted(here, capsys):
     limits, held = resource.getrlimit(resource.RLIMIT_NOFILE), []
 
@@ -162,7 +165,7 @@ def test_writes_before_the_run_exists_are_kept_by_value(here, monkeypatch):
 
 def test_a_step_object_is_read_when_it_is_logged(here):
     with XlaSafeWandbLogger() as logger:
-        logger._session.parts.sender.put((gate := threading.Event()).wait, rows=0)
+        logger._session._context.channel.sender.put((gate := threading.Event()).wait, rows=0)
         logger.experiment.log({"a": 1}, step=(step := torch.tensor(3)))
         step += 1
         gate.set()
@@ -176,7 +179,7 @@ def test_choosing_offline_at_the_login_prompt(online, monkeypatch, launch):
         for _ in range(2):
             with XlaSafeWandbLogger(eager=not launch) as logger:
                 if launch:
-                    logger._session.prepare()
+                    opener.prepare_for_worker(logger._session._context)
                 logger.log_metrics({"a": 1}, 0)
     assert prompt.call_count == 1 and online.runs == []
     assert [(run.path.name[:7], run.series("a")) for run in read_runs(".")] == [("offline", [(0, 1)])] * 2

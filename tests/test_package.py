@@ -9,6 +9,8 @@ import common
 import pytest
 from harness import ROOT, Job, xla
 
+from lightning_wandb_xla.session import Session
+
 PACKAGE = ROOT / "lightning_wandb_xla"
 LAYERS = [
     "deadline",
@@ -19,8 +21,9 @@ LAYERS = [
     "job",
     "run",
     "metrics",
-    "monitor",
+    "features",
     "session",
+    "compat",
     "adapter",
 ]
 #: Pickles of format 1 name these. They stand above every part, and nothing imports them.
@@ -110,21 +113,39 @@ def test_a_wrong_import_is_found(line, fault):
     assert faults({**GRAPH, "run.rows": imported("run.rows", line)})[0].startswith(fault)
 
 
-def foreign_assignments(source):
-    """wandb's runs and ``sys`` are set up through their attributes."""
+INTERFACE = {name for name in vars(Session) if not name.startswith("_")}
+
+
+def reaches_into_session(module, source):
+    """Uses of a session that are not its interface, and imports of what lies behind that."""
+    found = [name for name in imported(module, source) if name.startswith("session.")]
     for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Attribute):
-            is_foreign = not isinstance(node.ctx, ast.Load) and ast.unparse(node.value) not in ("self", "run", "sys")
-            if is_foreign or re.fullmatch(r"(vars\(.*\)|.*\.__dict__)\.update", ast.unparse(node)):
-                yield ast.unparse(node)
+        is_of_session = isinstance(node, ast.Attribute) and re.search(r"(\b|_)(session|held)$", ast.unparse(node.value))
+        if is_of_session and node.attr not in INTERFACE:
+            found.append(ast.unparse(node))
+    return found
 
 
-def test_only_an_objects_own_methods_assign_its_attributes():
-    ours = [file for module, file in MODULES.items() if not module.startswith(("upstream", "testing"))]
-    assert [found for file in ours for found in foreign_assignments(file.read_text())] == []
-    assert [file for file in MODULES.values() if re.search(r"vars\(\w+\)\.update", file.read_text())] == []
-    wrong = "session.state = 1; self.parts.lost += 1; vars(self).update(a); self.__dict__.update(a); self.fine = 1"
-    assert len(list(foreign_assignments(wrong))) == 4
+def test_code_outside_session_uses_its_small_interface_alone():
+    outside = {module: file.read_text() for module, file in MODULES.items() if not module.startswith("session")}
+    found = {module: reaches_into_session(module, source) for module, source in outside.items()}
+    assert {module: uses for module, uses in found.items() if uses} == {"compat.format1": ["session.stored"]}
+    assert len(INTERFACE) <= 17
+    wrong = "self._session._context.folder; session.parts; session.log(row); from ..session import opener"
+    assert len(reaches_into_session("adapter.logger", wrong)) == 3
+
+
+def bare_note_names(source):
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Call) and re.search(
+            r"folder\.(post|read|has|is_r|claim|take|remove)", ast.unparse(node.func)
+        ):
+            yield from (ast.unparse(one) for one in node.args[:1] if isinstance(one, ast.Constant | ast.JoinedStr))
+
+
+def test_each_kind_of_note_is_named_in_one_place():
+    assert [name for file in MODULES.values() for name in bare_note_names(file.read_text())] == []
+    assert list(bare_note_names('self._folder.post(f"a-{b}", 1); folder.has(notes.RUN)')) == ["f'a-{b}'"]
 
 
 @pytest.mark.parametrize(("setup", "layout"), [xla("tpu", "2x2", slow=True), ("ddp_fork", None)])

@@ -6,8 +6,8 @@ import pytest
 from harness import STEP, Job, without_times, xla
 
 from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.features import per_core
 from lightning_wandb_xla.job.folder import SharedFolder
-from lightning_wandb_xla.metrics import per_core
 from lightning_wandb_xla.testing import read_run
 
 
@@ -47,13 +47,20 @@ def test_watch_model_logs_once_a_watched_step(job):
     assert [step for step, _ in job.run().series("gradients/linear.weight")] == [1, 3]
 
 
+def post(folder, ordinal, values):
+    outbox = per_core.Outbox(folder, ordinal)
+    outbox.add(outbox.row_of(values))
+
+
 def test_the_main_rows_are_unchanged(here):
     def main_rows(per_core):
         with XlaSafeWandbLogger(save_dir=str(per_core), per_core=per_core) as logger:
             logger.log_metrics({"a": 1}, 1)
             logger.finalize("success")
             logger.experiment.log({"half": 1}, commit=False)
-            logger._session.parts.tick()  # the per-core row arrives in the middle of the user's
+            logger._session._context.features.each(
+                lambda feature: feature.on_tick()
+            )  # the per-core row arrives in the middle of the user's
             logger.experiment.log({"other half": 1})
             logger.log_metrics({"a": 2}, 2)
         rows = without_times(read_run(str(per_core)).history)
@@ -65,13 +72,13 @@ def test_the_main_rows_are_unchanged(here):
 
 def test_the_launcher_leaves_the_rows_to_a_writer_that_is_running(here):
     with XlaSafeWandbLogger(per_core=True) as logger:
-        folder, parts = logger._session.folder, logger._session.parts
+        folder, features = logger._session._context.folder, logger._session._context.features
         folder.post("running-0", os.getppid())
-        per_core.Source(folder, 1).send({"a": 1, STEP: 0})
-        parts.tick()
+        post(folder, 1, {"a": 1, STEP: 0})
+        features.each(lambda feature: feature.on_tick())
         assert len(folder.read_all("row-")) == 1
         folder.remove("running-0")
-        parts.tick()
+        features.each(lambda feature: feature.on_tick())
         assert folder.read_all("row-") == {}
     assert read_run(here).series("per_core/a/1") == [(0, 1)]
 
@@ -79,9 +86,9 @@ def test_the_launcher_leaves_the_rows_to_a_writer_that_is_running(here):
 def test_a_writer_and_its_child_neither_double_a_row_nor_replace_one(tmp_path, monkeypatch):
     """Both are core 0. The child collects between the parent's reading of the rows and their removal."""
     parent, child, rows = SharedFolder(str(tmp_path)), SharedFolder(str(tmp_path)), []
-    per_core.Source(parent, 0).send({"a": 1, STEP: 0})
+    post(parent, 0, {"a": 1, STEP: 0})
     with mock.patch("os.getpid", return_value=os.getppid()):
-        per_core.Source(child, 0).send({"a": 2, STEP: 0})
+        post(child, 0, {"a": 2, STEP: 0})
 
     def read_all(prefix):
         notes = SharedFolder.read_all(parent, prefix)

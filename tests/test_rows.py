@@ -3,8 +3,9 @@
 import random
 
 import pytest
+from harness import STEP
 
-from lightning_wandb_xla.run.rows import STEP, History, Row, RowKind
+from lightning_wandb_xla.run.rows import History, Row, RowKind
 
 
 class Wandb:

@@ -15,18 +15,21 @@ def test_a_full_queue_waits_once_then_counts_the_loss(here, monkeypatch):
     monkeypatch.setattr(sender, "PACE_DEADLINE", 0.01)
     with XlaSafeWandbLogger() as logger:
         gate = threading.Event()
-        logger._session.parts.sender.put(gate.wait, rows=0)
+        logger._session._context.channel.sender.put(gate.wait, rows=0)
         with monkeypatch.context() as short, pytest.warns(LoggingWarning, match="stopped taking rows") as caught:
             for step in range(10):
                 short.setattr(sender, "DEADLINE", 0.05)
                 if step == 5:
-                    short.setattr(logger._session.parts.sender._progress, "wait", None)  # a second wait would raise
+                    short.setattr(
+                        logger._session._context.channel.sender._progress, "wait", None
+                    )  # a second wait would raise
                 logger.log_metrics({"a": step}, step)
         gate.set()
     run = read_run(here)
     assert len(caught) == 1 and [step for step, _ in run.series("a")] == [0, 1, 2, 3] and run.summary["lost_rows"] == 6
 
 
+@pytest.mark.swallows
 def test_a_full_queue_that_moves_loses_nothing(monkeypatch):
     monkeypatch.setattr(sender, "LIMIT", 2)
     done, lost = [], []
@@ -40,7 +43,7 @@ def test_a_full_queue_that_moves_loses_nothing(monkeypatch):
 
 def test_a_new_step_waits_for_the_rows_of_the_step_before_last(here):
     with XlaSafeWandbLogger() as logger:
-        box, waiting, sent = logger._session.parts.sender, threading.Event(), []
+        box, waiting, sent = logger._session._context.channel.sender, threading.Event(), []
         wait = box._progress.wait
         box._progress.wait = lambda timeout: waiting.set() or wait(60)
         box.put(lambda: waiting.wait() and sent.append("row"))

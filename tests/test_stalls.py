@@ -12,9 +12,9 @@ from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_wandb_xla import XlaSafeWandbLogger, deadline
 from lightning_wandb_xla.accelerate import XlaSafeWandbTracker
+from lightning_wandb_xla.features.monitor import watchdog
+from lightning_wandb_xla.features.monitor.beats import Beat
 from lightning_wandb_xla.job.folder import SharedFolder
-from lightning_wandb_xla.monitor import watchdog
-from lightning_wandb_xla.monitor.beats import Beat
 from lightning_wandb_xla.testing import read_run, reader
 
 slow = pytest.mark.slow
@@ -120,7 +120,7 @@ def test_a_stall_lasts_until_every_core_has_moved_again(tmp_path, monkeypatch):
 @slow
 def test_reports_are_bounded_and_reach_the_server(online, capfd):
     def stall(trainer, *args):
-        folder = logger._session.folder
+        folder = logger._session._context.folder
         if (count := len(folder.read("stalls") or ())) < watchdog.MOST_REPORTS:
             until(lambda: len(folder.read("stalls") or ()) > count and not folder.is_readable("watchdog-busy"))
         else:

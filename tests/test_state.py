@@ -9,9 +9,9 @@ import threading
 import pytest
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.ranks.cores import ALONE
+from lightning_wandb_xla.ranks.cores import ONLY_CORE
 from lightning_wandb_xla.run import sender
-from lightning_wandb_xla.session import stages, state
+from lightning_wandb_xla.session import closer, stages, state
 from lightning_wandb_xla.session.state import Ender, Event, Phase, State
 from lightning_wandb_xla.testing import read_runs, reader
 from lightning_wandb_xla.upstream import wandb_run
@@ -40,18 +40,20 @@ def test_an_impossible_transition_raises(before, event):
 
 def test_every_sequence_of_events_keeps_the_rules():
     taken = set()
-    for seed in range(500):
+    for seed in range(1000):
         seeded, now, is_ended = random.Random(seed), State(), False
         for event in seeded.choices(list(Event), k=60):
             before = now
             try:
-                now = state.after(before, event, "handle" if event in NEWS else None)
+                now = state.after(before, event, **({"handle": "handle"} if event in NEWS else {}))
             except AssertionError:
                 continue
             taken.add((before.phase, event))
-            if event is Event.END_BEGAN:  # only by its ender, and once for each time that it was opened
+            begins_to_end = event is Event.END_BEGAN or (event is Event.SETTING_ASIDE_BEGAN and not before.users)
+            assert event is not Event.SETTING_ASIDE_BEGAN or not before.users or now == before
+            if begins_to_end:  # only by its ender, and once for each time that it was opened
                 assert before.ender is not Ender.ANOTHER_PROCESS and not is_ended or before.phase is Phase.SET_ASIDE
-            is_ended = event is Event.END_BEGAN or (is_ended and event is not Event.REOPENED)
+            is_ended = begins_to_end or (is_ended and event is not Event.REOPENED)
             assert not (is_ended and now.phase in (Phase.NOT_CREATED, Phase.OPEN))
             assert before.phase is not Phase.FINISHED or now.phase is Phase.FINISHED
             assert now.phase is not Phase.OPEN or now.handle
@@ -68,6 +70,7 @@ def test_the_exit_code(asked, has_failed, code):
     assert state.exit_code(asked, has_failed) == code
 
 
+@pytest.mark.swallows
 @pytest.mark.filterwarnings("ignore::lightning_wandb_xla.notices.LoggingWarning")
 @pytest.mark.parametrize("seed", range(8))
 def test_every_sequence_of_calls_gives_one_run_and_accounts_for_each_row(here, monkeypatch, seed):
@@ -75,7 +78,7 @@ def test_every_sequence_of_calls_gives_one_run_and_accounts_for_each_row(here, m
     monkeypatch.setattr(wandb_run, "log", lambda run, row, *rest: log(run, row, *rest) if "bad" not in row else 1 / 0)
     monkeypatch.setattr(sender, "LIMIT", 4)
     logger = XlaSafeWandbLogger(eager=seed % 2 == 0, settings={"silent": True})
-    session, has_failed = logger._session, False
+    context, has_failed = logger._session._context, False
 
     def row(through=logger, key="good"):
         logged.append(key)
@@ -87,7 +90,7 @@ def test_every_sequence_of_calls_gives_one_run_and_accounts_for_each_row(here, m
 
     def while_stuck():
         row()
-        session.parts.sender.put((gate := threading.Event()).wait, rows=0)
+        context.channel.sender.put((gate := threading.Event()).wait, rows=0)
         with monkeypatch.context() as short:
             short.setattr(sender, "DEADLINE", 0.01)
             short.setattr(sender, "PACE_DEADLINE", 0.01)
@@ -98,8 +101,8 @@ def test_every_sequence_of_calls_gives_one_run_and_accounts_for_each_row(here, m
     def stage(error=None):
         nonlocal has_failed
         has_failed = error is not None
-        with contextlib.suppress(KeyError), stages.in_launcher([session], None, True), stages.in_core([session]):
-            stages.join(session, ALONE, True)
+        with contextlib.suppress(KeyError), stages.in_launcher([context], None, True), stages.in_core([context]):
+            stages.join(context, ONLY_CORE, True)
             row()
             if error:
                 raise error
@@ -112,7 +115,7 @@ def test_every_sequence_of_calls_gives_one_run_and_accounts_for_each_row(here, m
         lambda: stage(KeyError()): 1,
         lambda: row(key="bad"): 2,
         lambda: row(seeded.choice([copy.deepcopy, lambda one: pickle.loads(pickle.dumps(one))])(logger)): 2,
-        lambda: session.end(None, for_now=True): 1,
+        lambda: closer.set_aside(context): 1,
     }
     for call in [*seeded.choices(list(calls), calls.values(), k=30), row]:
         call()

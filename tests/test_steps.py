@@ -108,8 +108,8 @@ def test_a_sibling_that_leaves_does_not_move_the_histograms_to_an_earlier_step(h
         logger.watch(model, "parameters", 1, log_graph=False)
         logger.experiment.log({"a": 0}, step=0)
         torch.optim.SGD(model.parameters()).step()
-        with mock.patch.object(cores, "thread_core", return_value=cores.ALONE._replace(ordinal=1)):
-            logger._session.parts.flush()
+        with mock.patch.object(cores, "thread_core", return_value=cores.ONLY_CORE._replace(ordinal=1)):
+            logger._session._context.channel.flush()
         logger.experiment.log({"a": 1}, step=1)
     assert [step for step, _ in read_run(here).series("parameters/bias", "_step")] == [1]
 

@@ -35,7 +35,7 @@ def test_a_checkpoint_of_format_1_opens_whole(here):
         assert (logger.version, logger.name, logger._prefix) == ("old", "p", "pre")
         run = logger.experiment
         assert (run.id, run.name, run.entity, dict(run.config)) == ("old", "the-name", "team", {"seed": 7})
-        assert logger._session.plan.features.per_core
+        assert logger._session.plan.options.per_core
     assert XlaSafeWandbLogger(resume_from_checkpoint=STORED / "format1.ckpt", eager=False).version == "old"
 
 

@@ -96,11 +96,13 @@ def test_the_xla_strategies_use_rank_zero_only_for_one_write(module):
 @pytest.mark.parametrize(
     ("metrics", "step"), [({"a": 1}, None), ({"a": 1, "step": 5}, None), ({"step": 5}, 2), ({"epoch": 9}, None)]
 )
-def test_our_copy_of_log_metrics_does_what_lightnings_does(metrics, step):
+def test_we_take_the_row_that_lightning_gives_its_loggers(metrics, step):
     theirs, ours = common.trainer(False), common.trainer(False)
     theirs.loggers = [logger := mock.Mock()]
     theirs._logger_connector.log_metrics(metrics, step)
-    row, row_step = lightning_metrics.take_row(ours._logger_connector, metrics, step)
+    row, row_step = lightning_metrics.take_row(
+        type(ours._logger_connector).log_metrics, ours._logger_connector, metrics, step
+    )
     assert logger.mock_calls == [mock.call.log_metrics(metrics=row, step=row_step), mock.call.save()]
     assert ours.logged_metrics == theirs.logged_metrics
 

@@ -1,7 +1,7 @@
 import pytest
 
-from lightning_wandb_xla.monitor import beats
-from lightning_wandb_xla.monitor.verdict import MOST_FRAMES, Frame, Sighting, report, verdict
+from lightning_wandb_xla.features.monitor import beats
+from lightning_wandb_xla.features.monitor.verdict import MOST_FRAMES, Frame, Sighting, report, verdict
 
 OWN = Frame("/home/me/train.py", 88, "step")
 BARRIER = Frame("/lib/site-packages/torch/distributed/distributed_c10d.py", 5, "barrier")

@@ -119,6 +119,7 @@ def test_wandbs_own_watch_and_unwatch_come_to_us(here):
     assert [step for step, _ in read_run(here).series("gradients_norm/weight")] == [0, 1]
 
 
+@pytest.mark.swallows
 def test_a_fault_in_watch_does_not_end_training(here, monkeypatch):
     monkeypatch.setattr(histogram, "stats_of_all", lambda tensors: 1 / 0)
     with XlaSafeWandbLogger() as logger, pytest.warns(LoggingWarning, match="ZeroDivisionError") as caught:

@@ -1,12 +1,12 @@
 """``XlaRankCallback``, less its base class."""
 
+import functools
 from typing import Any, TypeVar
 
-from lightning_wandb_xla.adapter import holder, hooks
+from lightning_wandb_xla.adapter import holder, hooks, reads
 from lightning_wandb_xla.notices import say
 from lightning_wandb_xla.ranks import binding, cores, ownership
 from lightning_wandb_xla.run import resume
-from lightning_wandb_xla.session import process, stages
 from lightning_wandb_xla.upstream import lightning, xla
 
 C = TypeVar("C", bound="RankMixin")
@@ -47,28 +47,29 @@ class RankMixin:
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         for session in holder.sessions(trainer.loggers):
-            session.parts.monitor.resume(trainer.global_step)
+            session.progress(trainer.global_step)
 
     def on_validation_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         """For data that comes from no ``DataLoader``."""
         for session in holder.sessions(trainer.loggers):
-            session.parts.monitor.move()
+            session.progress()
 
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        theirs = resume.run_in(checkpoint)
-        for session in holder.sessions(trainer.loggers):
-            connection = session.writer()
-            if theirs and connection and connection.is_live and theirs["id"] != connection.handle.id:
-                origin = {name: theirs.get(name) for name in ("id", "project", "entity")}
-                origin["global_step"] = checkpoint.get("global_step")
-                if connection.run.config.get(resume.ORIGIN) != origin:
-                    connection.run.config.update({resume.ORIGIN: origin}, allow_val_change=True)
-                    say(
-                        f"this checkpoint is from run {theirs['id']}; to continue that run instead of starting"
-                        f" {connection.handle.id}, give the logger resume_from_checkpoint={str(trainer.ckpt_path)!r}."
-                    )
+        def note_origin(theirs: dict[str, Any], run: Any) -> None:
+            origin = {name: theirs.get(name) for name in ("id", "project", "entity")}
+            origin["global_step"] = checkpoint.get("global_step")
+            if theirs["id"] != run.id and run.config.get(resume.ORIGIN) != origin:
+                run.config.update({resume.ORIGIN: origin}, allow_val_change=True)
+                say(
+                    f"this checkpoint is from run {theirs['id']}; to continue that run instead of starting"
+                    f" {run.id}, give the logger resume_from_checkpoint={str(trainer.ckpt_path)!r}."
+                )
+
+        if theirs := resume.run_in(checkpoint):
+            for session in holder.sessions(trainer.loggers):
+                session.call("note which run the checkpoint is from", functools.partial(note_origin, theirs))
 
     def on_after_setup(self, fabric: Any, module: Any) -> None:
         """Fabric's one early hook. With one device, ``launch`` may never have been called."""
@@ -76,6 +77,6 @@ class RankMixin:
         if sessions or not self._is_automatic:
             ownership.claim(lightning.unwrapped(module))
         for session in sessions:
-            if session.callers.strategy_core is None and fabric.world_size == 1:
-                stages.join(session, cores.strategy_core(fabric.strategy), tell_all_hosts=False)
-            process.monitor(session)  # `launch()` without a function has ended its stage
+            reads.install(session)
+            # On several cores, `launch()` has joined already. But without a function it has also ended its stage.
+            session.join(cores.strategy_core(fabric.strategy) if fabric.world_size == 1 else None)

@@ -4,32 +4,32 @@ import abc
 from collections.abc import Iterable
 from typing import Any
 
-from lightning_wandb_xla.session import format1
-from lightning_wandb_xla.session.session import Session
+from lightning_wandb_xla.compat import format1
+from lightning_wandb_xla.session import Session
 
 
 class Holder:
-    _session: Any = None
+    #: None in a logger that has found wandb mocked, and so is the stock logger.
+    _held: Session | None = None
+    #: Tells this copy's watches from those of other copies.
     _copy: object = None
 
-    def _hold(self, session: Session | None) -> None:
-        if self._session is not None:
-            self._session.loggers.discard(self)
-        self._session = session
-        if session is not None:
-            session.loggers.add(self)
+    @property
+    def _session(self) -> Session:
+        assert self._held is not None
+        return self._held
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**vars(self), "_watches": self._session.watches.as_data(self._copy) if self._session else []}
-        state.pop("_copy", None)
-        return state
+        state = {name: value for name, value in vars(self).items() if name not in ("_held", "_copy")}
+        watches = [] if self._held is None else self._held.watches.as_data(self._copy)
+        return {**state, "_session": self._held, "_watches": watches}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(format1.migrated(state))
         session, watches = state.pop("_session", None), state.pop("_watches", [])
         for name, value in state.items():
             setattr(self, name, value)
-        self._hold(session)
+        self._held = session
         self._copy = session and session.watches.restore(watches)
 
 

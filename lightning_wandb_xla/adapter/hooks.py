@@ -10,24 +10,23 @@ from lightning_wandb_xla.adapter import reads
 from lightning_wandb_xla.adapter.holder import ours, sessions
 from lightning_wandb_xla.ranks import binding, cores
 from lightning_wandb_xla.run import resume
-from lightning_wandb_xla.session import process, stages
-from lightning_wandb_xla.upstream import lightning, lightning_metrics, patches
+from lightning_wandb_xla.session import in_core, in_launcher, is_any_alive
+from lightning_wandb_xla.upstream import lightning, patches
 
 
 def install() -> None:
     """For as long as a logger lives."""
-    if any(process.everyone):
+    if is_any_alive():
         patches.TRAINER_STAGE.wrap(_trainer_stage)
         patches.FABRIC_LAUNCH.wrap(_fabric_launch)
         patches.RANKS_KNOWN.wrap(_prepare_data)
-        reads.install()
         patches.CHECKPOINT.wrap(_dump_checkpoint)
 
 
 def _launching(candidates: list[Any], strategy: Any, trains: bool) -> Any:
     for logger in ours(candidates):
         logger._follow_arguments()
-    return stages.in_launcher(sessions(candidates), lightning.launcher_kind(strategy), trains)
+    return in_launcher(sessions(candidates), lightning.launcher_kind(strategy), trains)
 
 
 def _trainer_stage(original: Any, trainer: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -38,7 +37,7 @@ def _trainer_stage(original: Any, trainer: Any, function: Callable[..., Any], *a
 
 
 def _trainer_core(trainer: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with stages.in_core(sessions(trainer.loggers)), reads.settled(trainer):
+    with in_core(sessions(trainer.loggers)), reads.settled(trainer):
         return function(*args, **kwargs)
 
 
@@ -61,7 +60,7 @@ def _fabric_launch(original: Any, fabric: Any, function: Callable[..., Any], *ar
 
 def _fabric_core(fabric: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     candidates = [*fabric.loggers, *args, *kwargs.values()]
-    with stages.in_core(sessions(candidates)), reads.settled():
+    with in_core(sessions(candidates)), reads.settled():
         _join(candidates, fabric.strategy, tell_all_hosts=False)
         return function(*args, **kwargs)
 
@@ -69,14 +68,13 @@ def _fabric_core(fabric: Any, function: Callable[..., Any], /, *args: Any, **kwa
 def _join(candidates: Iterable[Any], strategy: Any, tell_all_hosts: bool) -> None:
     for session in sessions(candidates):
         binding.bind()
-        if session.plan.features.per_core:
-            lightning_metrics.keep_unsynced_values()
-        stages.join(session, cores.strategy_core(strategy), tell_all_hosts)
+        reads.install(session)
+        session.join(cores.strategy_core(strategy), tell_all_hosts)
 
 
 def _dump_checkpoint(original: Any, connector: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
     checkpoint = original(connector, *args, **kwargs)
     for session in sessions(connector.trainer.loggers)[:1]:
-        if (handle := session.handle(wait=False)) is not None and handle.service is not None:
+        if (handle := session.handle()) is not None and handle.service is not None:
             checkpoint[resume.KEY] = resume.entry(handle)
     return checkpoint

@@ -10,18 +10,17 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 from torch import nn
 
 from lightning_wandb_xla import _factories, nested
-from lightning_wandb_xla.adapter import checkpoints, hooks, mocks, reads
+from lightning_wandb_xla.adapter import arguments, checkpoints, hooks, mocks, reads
 from lightning_wandb_xla.adapter.holder import Holder, Logger
 from lightning_wandb_xla.job import credentials
-from lightning_wandb_xla.metrics import watch_list
-from lightning_wandb_xla.monitor import monitor
 from lightning_wandb_xla.notices import warn
 from lightning_wandb_xla.run import options, resume
-from lightning_wandb_xla.run.rows import STEP, Row
-from lightning_wandb_xla.session import start, stored
-from lightning_wandb_xla.session.plan import Features
-from lightning_wandb_xla.session.state import Phase
+from lightning_wandb_xla.run.plan import Options, Plan
+from lightning_wandb_xla.run.rows import Row
+from lightning_wandb_xla.run.stand_in import StandIn
+from lightning_wandb_xla.session import LARGE_ARGUMENTS, Role, large_arguments, start
 from lightning_wandb_xla.upstream import lightning
+from lightning_wandb_xla.upstream.lightning_metrics import step_key
 
 if TYPE_CHECKING:
     from lightning.pytorch.loggers import WandbLogger as _Stock
@@ -48,6 +47,17 @@ def _keeping_none(init: F) -> F:
 
 
 class LoggerMixin(Logger, _Stock):
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Take the stock logger's place behind any other subclass of it, whose ``super()`` then comes to us."""
+        super().__init_subclass__(**kwargs)
+        ours = next(base for base in cls.__mro__ if LoggerMixin in base.__bases__)
+        stock = ours.__bases__[-1]
+        others = [base for base in cls.__bases__ if issubclass(base, stock) and base not in (ours, stock)]
+        if any(not issubclass(other, ours) for other in others):
+            bases = [base for base in cls.__bases__ if base is not ours]
+            bases.insert(bases.index(others[-1]) + 1, ours)
+            cls.__bases__ = tuple(bases)
+
     @_keeping_none
     def __init__(
         self,
@@ -114,8 +124,9 @@ class LoggerMixin(Logger, _Stock):
             health: Log where a step's time goes, warn of what slows XLA down, and keep each core's output.
             **kwargs: Passed to ``wandb.init``.
         """
-        watch_list.check(watch_model, watch_log_freq)
-        monitor.check(stall_timeout, health)
+        arguments.check(eager=eager, per_core=per_core, defer_metrics=defer_metrics, health=health)
+        arguments.check(watch_model=watch_model, watch_log_freq=watch_log_freq, stall_timeout=stall_timeout)
+        arguments.check(resume_from_checkpoint=resume_from_checkpoint)
         if log_model not in ("all", True, False, None):
             warn(
                 f"Unknown log_model={log_model!r}, so no checkpoint is uploaded. Use True for the best ones, or 'all'."
@@ -142,52 +153,48 @@ class LoggerMixin(Logger, _Stock):
         )
         self._project = str(self._project)  # Lightning makes a path of it
         self._watch_model, self._watch_log_freq = watch_model, watch_log_freq
-        self._start(Features(per_core, defer_metrics, stall_timeout=stall_timeout, health=health), eager, experiment)
+        own = Options(per_core, defer_metrics, stall_timeout=stall_timeout, health=health, log_model=bool(log_model))
+        self._start(own, eager, experiment)
 
     # The session
 
-    def _start(self, features: Features, eager: bool, run: Any) -> None:
+    def _start(self, own: Options, eager: bool, run: Any) -> None:
         if mocks.is_mocked(run):
             return self._become_stock(run)
         init = options.checked(self._wandb_init)
         self._followed = options.snapshot(self._wandb_init)
-        self._hold(start.start({"mode": "offline", **init} if self._offline else init, features, eager, run))
+        self._held = start(Plan({"mode": "offline", **init} if self._offline else init, own), eager, run)
         vars(self)["_experiment"] = None
-        if run is not None:
-            self._session.use()
         _factories.turn_on()
         hooks.install()
 
     def _become_stock(self, run: Any) -> None:
-        self._hold(None)
+        self._held = None
         vars(self)["_experiment"] = run
 
     def _stock(self) -> Any:
         return super(Holder, self)
 
     def _has_session(self, creates: bool = False) -> bool:
-        session = self._session
-        if session is not None and creates and session.state.phase is Phase.NOT_CREATED:
-            self._follow_arguments()
-            session.writer()
-        elif session is not None and creates and not session.is_used and session.connection is not None:
-            self._follow_arguments()  # this is where the stock logger would create its run
-        if session is not None and session.mock is not None:
-            self._become_stock(session.mock)
-        return self._session is not None
+        """Return False if wandb has turned out to be mocked. ``creates``: the stock logger would create its run now."""
+        session = self._held
+        if session is not None and creates and not session.state.is_over:
+            if not session.state.is_used or not session.state.is_created:
+                self._follow_arguments()
+            if not session.state.is_created:
+                session.experiment()
+        if session is not None and session.state.mock is not None:
+            self._become_stock(session.state.mock)
+        return self._held is not None
 
     def _follow_arguments(self) -> None:
         """Scripts and frameworks change ``_wandb_init``, which the stock logger reads only as it creates the run."""
         if changed := options.changed_since(self._followed, self._wandb_init):
             self._followed = options.snapshot(self._wandb_init)
-            self._session.change(changed, "a change to the logger's _wandb_init")
+            self._session.update_arguments(changed, "a change to the logger's _wandb_init")
 
     def _follow_trainer(self, trainer: Any) -> None:
-        watches, model = self._session.watches, trainer.lightning_module
-        if self._watch_model is not None and all(one.model is not model for one in watches.of_this_core()):
-            watches.add(model, self._watch_model, self._watch_log_freq, log_graph=True, everywhere=True)
-        for watcher in watches.of_this_core():
-            watcher.follow(trainer)
+        self._session.watches.follow(trainer, self._watch_model, self._watch_log_freq)
 
     def _overrides(self, name: str) -> bool:
         """Whether a subclass, or the script, has its own in the place of ours."""
@@ -198,8 +205,8 @@ class LoggerMixin(Logger, _Stock):
 
     @mocks.or_stock(creates=False)
     def __getstate__(self) -> dict[str, Any]:
-        large = [name for name in stored.LARGE if name in self._wandb_init and self._session.handle(wait=False)]
-        if self._session.state.phase is Phase.NOT_CREATED:
+        large = [name for name in LARGE_ARGUMENTS if name in self._wandb_init and self._session.handle()]
+        if not self._session.state.is_created:
             self._follow_arguments()
         init = credentials.without({name: value for name, value in self._wandb_init.items() if name not in large})
         own = {"_wandb_init": init, "_followed": large, "_checkpoint_callbacks": {}}
@@ -207,10 +214,10 @@ class LoggerMixin(Logger, _Stock):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if self._session is not None:
-            left_out = state.get("_followed", ())
-            details = self._session.details() if left_out else None
-            self._wandb_init.update({name: getattr(details, name) for name in left_out if details})
+        if self._held is not None:
+            if left_out := state.get("_followed"):
+                large = large_arguments(self._held)
+                self._wandb_init.update({name: value for name, value in large.items() if name in left_out})
             self._followed = options.snapshot(self._wandb_init)
             hooks.install()
 
@@ -218,8 +225,8 @@ class LoggerMixin(Logger, _Stock):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None and self._has_session() and not self._session.state.is_over:
-            self._session.leave(error)
+        if error is not None and self._has_session():
+            self._session.finish(error=error)
         self.finish()
 
     def finish(self, exit_code: int | None = None) -> None:
@@ -243,28 +250,28 @@ class LoggerMixin(Logger, _Stock):
         """As in the stock logger: None until the run is first used, and on every rank but the writer's."""
         if not self._has_session():
             return vars(self)["_experiment"]
-        session = self._session
-        if not session.is_used:
+        state = self._session.state
+        if not state.is_used:
             return None
-        has_ended = session.state.is_over or session.state.phase is Phase.SET_ASIDE
-        return session.stand_in if has_ended and session.state.handle else session.run()
+        run = self._session.experiment(create=False)
+        return None if isinstance(run, StandIn) and not (state.is_closed and state.handle) else run
 
     @_experiment.setter
     def _experiment(self, run: Any) -> None:
         """Scripts assign another run, or None after ``wandb.finish()`` to have a new one created."""
-        session = self._session
+        session = self._held
         if session is None:
             vars(self)["_experiment"] = run
-        elif run is session.stand_in or session.holds(run) and run is not None:
-            session.use()
+        elif run is not None and run is session.experiment(create=False):
+            session.experiment()
         elif run is not None or session.state.is_over:
-            self._start(session.plan.features, eager=False, run=run)
+            self._start(session.plan.options, eager=False, run=run)
 
     @property
     @mocks.or_stock(creates=False)
     def version(self) -> str | None:
         """The run's id, once it has one."""
-        handle = self._session.handle()
+        handle = self._session.handle(wait=True)
         return self._session.plan.init.get("id") if handle is None else handle.id
 
     @mocks.or_stock(creates=False)
@@ -275,7 +282,6 @@ class LoggerMixin(Logger, _Stock):
         if self._overrides("experiment"):
             self.experiment  # noqa: B018 (the stock logger would reach the run through it)
         self._session.watches.add(model, log, log_freq, log_graph)
-        self._session.use()
 
     # Logging
 
@@ -288,16 +294,18 @@ class LoggerMixin(Logger, _Stock):
     def log_metrics(self, metrics: Mapping[str, Any], step: Any = None) -> None:
         data, session = self._row(metrics, step), self._session
         # A subclass may hand out a run of its own, or wrap ours.
-        if self._overrides("experiment") and (run := self.experiment) is not session.experiment() and session.run():
+        is_replaced = self._overrides("experiment") and (run := self.experiment) is not session.experiment()
+        if is_replaced and session.role() is Role.WRITER:
             return run.log(data)
-        own = {**data, **self._row(reads.thread.unsynced, None)} if session.plan.features.per_core else None
-        self._session.record(Row(data), own)
+        reads.install(session)
+        own = {**data, **self._row(reads.thread.unsynced, None)} if session.plan.options.per_core else None
+        session.log(Row(data, own=own))
 
     def _row(self, metrics: Mapping[str, Any], step: Any) -> dict[str, Any]:
         prefix = self._prefix and self._prefix + self.LOGGER_JOIN_CHAR
         data = {f"{prefix}{key}": value for key, value in metrics.items()} if prefix else dict(metrics)
         if step is not None and not self._wandb_init.get("sync_tensorboard"):
-            data[STEP] = step
+            data[step_key()] = step
         return data
 
     def _log_media(self, method: str, key: str, *args: Any, **kwargs: Any) -> None:
@@ -328,25 +336,25 @@ class LoggerMixin(Logger, _Stock):
 
     @mocks.or_stock(creates=False)
     def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
-        if self._log_model not in ("all", True) or self._session.writer() is None:
+        if self._log_model not in ("all", True) or self._session.role() is not Role.WRITER:
             return
         if self._log_model == "all" or getattr(checkpoint_callback, "save_top_k", None) == -1:
             return self._scan_and_log_checkpoints(checkpoint_callback)
         self._checkpoint_callbacks[id(checkpoint_callback)] = checkpoint_callback
         if not self._overrides("_scan_and_log_checkpoints"):  # so that they are uploaded even if this process dies
-            self._post_checkpoints(checkpoint_callback)
+            self._report_checkpoints(checkpoint_callback, are_due=False)
 
-    def _post_checkpoints(self, callback: Any) -> list[dict[str, Any]]:
+    def _report_checkpoints(self, callback: Any, are_due: bool) -> list[dict[str, Any]]:
+        self._session.experiment()  # the artifact is named after the run
         found = checkpoints.describe(callback, self._checkpoint_name or f"model-{self.version}", self.add_file_policy)
-        self._session.parts.uploads.post(f"{callback.state_key} {getattr(callback, 'dirpath', '')}", found)
+        self._session.checkpoint_saved(f"{callback.state_key} {getattr(callback, 'dirpath', '')}", found, are_due)
         return found
 
     @mocks.or_stock(creates=False)
     def _scan_and_log_checkpoints(self, checkpoint_callback: Any) -> None:
-        if (connection := self._session.writer()) is None:
+        if self._session.role() is not Role.WRITER:
             return
-        found = self._post_checkpoints(checkpoint_callback)
-        self._session.parts.uploads.upload(connection, found)
+        found = self._report_checkpoints(checkpoint_callback, are_due=True)
         # Subclasses read these, which the stock logger keeps, to learn what has been uploaded and under which name.
         self._logged_model_time.update(checkpoints.times(checkpoint_callback))
         if found:
@@ -354,9 +362,7 @@ class LoggerMixin(Logger, _Stock):
 
     @mocks.or_stock(creates=False)
     def finalize(self, status: str) -> None:
-        """A stage has ended, but not the run."""
-        if self._session.writer(create=False) is not None:
-            for callback in self._checkpoint_callbacks.values() if status == "success" else ():
-                self._scan_and_log_checkpoints(callback)
-            self._session.parts.upload_checkpoints(final=False)
-            self._session.parts.flush()
+        """Hand over what the stage has logged. The run stays open."""
+        for callback in self._checkpoint_callbacks.values() if status == "success" else ():
+            self._scan_and_log_checkpoints(callback)
+        self._session.flush()

@@ -10,6 +10,7 @@ import wandb
 
 from lightning_wandb_xla.run.stand_in import StandIn
 from lightning_wandb_xla.upstream import wandb_run
+from lightning_wandb_xla.upstream.torch import not_compiled
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,6 +34,6 @@ def or_stock(creates: bool) -> Callable[[F], F]:
             stock = getattr(logger._stock(), method.__name__)
             return stock(*args, **kwargs) if isinstance(stock, types.MethodType) else stock  # else it is a property
 
-        return cast(F, call)
+        return cast(F, not_compiled(call))
 
     return decorate

@@ -4,6 +4,7 @@ It acts only on XLA, and only where the job has our logger with ``defer_metrics`
 """
 
 import contextlib
+import enum
 import functools
 import threading
 import weakref
@@ -13,21 +14,29 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_wandb_xla.adapter.holder import ours
-from lightning_wandb_xla.metrics import relay, snapshot
+from lightning_wandb_xla.adapter.holder import ours, sessions
+from lightning_wandb_xla.metrics import recorder, relay, snapshot
 from lightning_wandb_xla.metrics.bar import Bar
 from lightning_wandb_xla.metrics.numbers import Numbers, can_wait
-from lightning_wandb_xla.ranks.cores import ALONE
+from lightning_wandb_xla.ranks import cores
 from lightning_wandb_xla.run.rows import PLAIN
-from lightning_wandb_xla.session.session import Session
-from lightning_wandb_xla.upstream import lightning_metrics, patches, xla_tensors
+from lightning_wandb_xla.session import Session
+from lightning_wandb_xla.upstream import lightning_metrics, patches, xla, xla_tensors
+from lightning_wandb_xla.upstream.torch import not_compiled
+
+
+class _BarValues(enum.Enum):
+    """What becomes of the progress bar's tensors, while Lightning gathers its metrics."""
+
+    UNDECIDED = "they are read later if the job defers its reads"
+    STAY_TENSORS = "we are about to take them"
+    READ_NOW = "a caller other than the bar wants this step's values"
 
 
 class _Thread(threading.local):
     #: While the Trainer logs a row: the calling core's own part in each synced metric.
     unsynced: Mapping[str, Any] = {}
-    #: Whether the bar's values are to stay tensors. None: only where they would be put off.
-    leaves_bar: bool | None = None
+    bar_values = _BarValues.UNDECIDED
 
     @contextlib.contextmanager
     def having(self, name: str, value: object) -> Iterator[None]:
@@ -43,14 +52,18 @@ thread = _Thread()
 _bars: weakref.WeakKeyDictionary[Any, Bar] = weakref.WeakKeyDictionary()
 
 
-def install() -> None:
-    patches.LOG_METRICS.wrap(_trainer_log)
-    patches.FABRIC_LOG.wrap(_fabric_log)
+def install(session: Session) -> None:
+    """Patch Lightning's logging, once this logger needs that: on XLA, or for ``per_core``."""
+    if session.plan.options.per_core:
+        lightning_metrics.keep_unsynced_values()
+    if session.plan.options.per_core or xla.runtime() is not None:
+        patches.LOG_METRICS.wrap(_trainer_log)
+        patches.FABRIC_LOG.wrap(_fabric_log)
 
 
 def install_for_bar(trainer: Any) -> None:
-    if _deferring(trainer.loggers):
-        patches.BAR_READ.wrap(lambda original, value: value if thread.leaves_bar else original(value))
+    if _defers(trainer.loggers):
+        patches.BAR_READ.wrap(_bar_read)
         patches.STEP_METRICS.wrap(_step_metrics)
         patches.BAR_METRICS.wrap(_bar_metrics)
         patches.BATCH_END.wrap(_batch_end)
@@ -73,10 +86,9 @@ def settled(trainer: Any = None) -> Iterator[None]:
             _bars.pop(lightning_metrics.connector_of(trainer), None)
 
 
-def _deferring(loggers: list[Any]) -> Session | None:
-    """The session that reads for this job, if reads are put off."""
-    sessions = [logger._session for logger in ours(loggers)]
-    return sessions[0] if sessions and all(session.recorder.defers() for session in sessions) else None
+def _defers(loggers: list[Any]) -> bool:
+    found = sessions(loggers)
+    return bool(found) and all(session.plan.options.defer for session in found) and recorder.can_defer()
 
 
 # Loggers
@@ -94,30 +106,31 @@ def _trainer_log(original: Any, connector: Any, metrics: dict[str, Any], step: i
         logger.log_metrics(metrics=row, step=int(row_step) if type(row_step) is float else row_step)
         logger.save()
 
-    has_per_core = any(logger._session.plan.features.per_core for logger in mine)
+    has_per_core = any(logger._session.plan.options.per_core for logger in mine)
     own = lightning_metrics.unsynced_values(connector) if has_per_core else ()
     with thread.having("unsynced", {name: value for name, value in own if name in metrics and name != "step"}):
-        if not _may_put_off(loggers):
+        if not _may_defer(loggers):
             return original(connector, metrics, step)
-        row, row_step = lightning_metrics.take_row(connector, metrics, step)
+        row, row_step = lightning_metrics.take_row(original, connector, metrics, step)
         row = {**row, "step": row_step} if isinstance(row_step, Tensor) else row
-        _put_off(loggers, row, functools.partial(log, row_step))
+        _log_deferred(loggers, row, functools.partial(log, row_step))
     if not lightning_metrics.is_in_epoch(connector):  # the hooks that follow may read another logger's file
         relay.of_this_core().deliver(wait=True)
 
 
+@not_compiled
 def _fabric_log(original: Any, fabric: Any, metrics: Mapping[str, Any], step: int | None = None) -> None:
     is_flat = isinstance(metrics, Mapping) and all(map(_is_scalar, metrics.values()))
-    if not is_flat or not _may_put_off(fabric.loggers):
+    if not is_flat or not _may_defer(fabric.loggers):
         return original(fabric, metrics, step)
     row, session = dict(metrics), ours(fabric.loggers)[0]._session
     # Fabric's own read is safe under a rank check. To hold a pending tensor would change that core's next graph.
     is_pending = fabric.world_size > 1 and not all(
         xla_tensors.is_computed(one) for one in row.values() if can_wait(one)
     )
-    if is_pending and not session.parts.pending_keys.all_log(fabric.global_rank, row):
+    if is_pending and not session.all_cores_log(fabric.global_rank, row):
         row = _computed(row)
-    _put_off(fabric.loggers, row, lambda logger, row: logger.log_metrics(metrics=row, step=step))
+    _log_deferred(fabric.loggers, row, lambda logger, row: logger.log_metrics(metrics=row, step=step))
 
 
 def _is_scalar(value: object) -> bool:
@@ -133,12 +146,12 @@ def _want_numbers(loggers: list[Any]) -> list[Any]:
     return [logger for logger in loggers if not (ours([logger]) and logger._takes_tensors())]
 
 
-def _may_put_off(loggers: list[Any]) -> bool:
-    if _deferring(loggers) is None:
+def _may_defer(loggers: list[Any]) -> bool:
+    if not _defers(loggers):
         return False
     if not (others := _want_numbers(loggers)):
         return True
-    if any(logger._session.plan.features.per_core for logger in ours(others)):  # their own values would be gone by then
+    if any(logger._session.plan.options.per_core for logger in ours(others)):  # their own values would be gone by then
         return False
     return all(
         patches.OTHER_LOG.wrap_in_class(logger, _other_log)
@@ -148,26 +161,21 @@ def _may_put_off(loggers: list[Any]) -> bool:
     )
 
 
-def _put_off(loggers: list[Any], row: dict[str, Any], log: Callable[[Any, dict[str, Any]], None]) -> None:
+def _log_deferred(loggers: list[Any], row: dict[str, Any], log: Callable[[Any, dict[str, Any]], None]) -> None:
     def log_to_others(numbers: dict[str, Any]) -> None:
         for logger in others:
             log(logger, numbers)
 
     if others := _want_numbers(loggers):
-        session = ours(loggers)[0]._session
-        if (core := session.core() or ALONE).world != 1:
+        if not cores.is_only_core():
             row = _computed(row)  # one core alone may call their `save`, and must not have to run a graph for it
         numbers = Numbers(row)
-        session.recorder.read_later(numbers, core, "loggers", is_wanted=True)
+        numbers.read_later("loggers", is_wanted=True)
     for logger in loggers:
         if not any(logger is other for other in others):
             log(logger, row)
     if others:
-        relay.of_this_core().add(relay.Call(log_to_others, numbers, _recorders(others)))
-
-
-def _recorders(loggers: list[Any]) -> list[object]:
-    return [logger._session.recorder for logger in ours(loggers)]
+        relay.of_this_core().add(relay.WaitingCall(log_to_others, numbers, bool(ours(others))))
 
 
 def _other_log(original: Any, logger: Any, *args: Any, **kwargs: Any) -> Any:
@@ -178,9 +186,12 @@ def _other_log(original: Any, logger: Any, *args: Any, **kwargs: Any) -> Any:
         return _after_waiting_calls(original, logger, *args, **kwargs)
 
     def call(row: dict[str, Any]) -> None:
-        original(logger, row, *args[1:], **kwargs) if args else original(logger, **{**kwargs, "metrics": row})
+        if args:
+            original(logger, row, *args[1:], **kwargs)
+        else:
+            original(logger, **{**kwargs, "metrics": row})
 
-    return relay.of_this_core().add(relay.Call(call, Numbers(metrics or {}), _recorders([logger])))
+    return relay.of_this_core().add(relay.WaitingCall(call, Numbers(metrics or {}), bool(ours([logger]))))
 
 
 def _after_waiting_calls(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -191,15 +202,19 @@ def _after_waiting_calls(original: Any, *args: Any, **kwargs: Any) -> Any:
 # The progress bar
 
 
-def _puts_off_bar(connector: Any) -> bool:
-    return lightning_metrics.is_in_epoch(connector) and _deferring(connector.trainer.loggers) is not None
+def _defers_bar(connector: Any) -> bool:
+    return lightning_metrics.is_in_epoch(connector) and _defers(connector.trainer.loggers)
+
+
+def _bar_read(original: Any, value: Any) -> Any:
+    return value if thread.bar_values is _BarValues.STAY_TENSORS else original(value)
 
 
 def _step_metrics(original: Any, connector: Any) -> dict[str, Any]:
     """Lightning gathers all three kinds of metric several times a step, whichever it needs."""
-    if thread.leaves_bar is not None or not _puts_off_bar(connector):
+    if thread.bar_values is not _BarValues.UNDECIDED or not _defers_bar(connector):
         return original(connector)
-    with thread.having("leaves_bar", True):
+    with thread.having("bar_values", _BarValues.STAY_TENSORS):
         metrics = original(connector)
     # Each key's first value is read at once, on every core, since a custom bar may count on having the key.
     shown = lightning_metrics.shown(connector)
@@ -209,16 +224,15 @@ def _step_metrics(original: Any, connector: Any) -> dict[str, Any]:
 
 def _batch_end(original: Any, connector: Any) -> None:
     original(connector)
-    if not _puts_off_bar(connector):
+    if not _defers_bar(connector):
         return
-    with thread.having("leaves_bar", True):
+    with thread.having("bar_values", _BarValues.STAY_TENSORS):
         tensors = connector.metrics["pbar"]
     if tensors:
-        session = ours(connector.trainer.loggers)[0]._session
         is_shown = getattr(bar := connector.trainer.progress_bar_callback, "is_enabled", bar is not None)
         numbers = Numbers(tensors)
         _bars.setdefault(connector, Bar()).add(numbers, is_shown)
-        session.recorder.read_later(numbers, session.core() or ALONE, "bar", is_wanted=is_shown)
+        numbers.read_later("bar", is_wanted=is_shown)
 
 
 def _bar_metrics(original: Any, connector: Any) -> dict[str, Any]:
@@ -226,7 +240,7 @@ def _bar_metrics(original: Any, connector: Any) -> dict[str, Any]:
     if (bar := _bars.get(connector)) is not None:
         lightning_metrics.shown(connector).update(bar.arrived())
     is_for_bar = lightning_metrics.is_called_by(connector.trainer.progress_bar_callback)
-    with thread.having("leaves_bar", None if is_for_bar else False):
+    with thread.having("bar_values", _BarValues.UNDECIDED if is_for_bar else _BarValues.READ_NOW):
         return original(connector)
 
 

@@ -9,6 +9,7 @@ import yaml
 
 from lightning_wandb_xla.adapter import holder
 from lightning_wandb_xla.job import credentials
+from lightning_wandb_xla.session import Role
 
 
 class SaveConfigMixin:
@@ -25,9 +26,9 @@ class SaveConfigMixin:
             return None
         self.already_saved = True
         for session in sessions:
-            if session.writer() is not None:
+            if session.role() is Role.WRITER:
                 values = _public(json.loads(self.parser.dump(self.config, format="json", skip_none=False)))
-                session.parts.call("put the config in the run", functools.partial(self._store, values))
+                session.call("put the config in the run", functools.partial(self._store, values))
         if trainer.is_global_zero:
             self.save_config(trainer, pl_module, stage)  # type: ignore[attr-defined]
         return None

@@ -30,7 +30,7 @@ class Construction(NamedTuple):
     is_first: bool
 
 
-def of_its_own(number: int) -> Construction:
+def as_standalone_job(number: int) -> Construction:
     return Construction(f"{process_name(os.getpid())}-{number}", number, True)
 
 
@@ -43,4 +43,4 @@ def find() -> Construction:
     number = next(_in_process)
     if python.importing_main_again() or os.environ.get("LOCAL_RANK", "").lstrip("0"):  # the script is run again
         return Construction(f"{parent}-{number}", number, False)
-    return of_its_own(number)
+    return as_standalone_job(number)

@@ -6,6 +6,7 @@ A credential that was given in ``settings=`` reaches a spawned worker in its env
 import contextlib
 import json
 import netrc
+import operator
 import os
 import re
 from typing import Any
@@ -62,16 +63,23 @@ def _secrets() -> list[str]:
 
 
 def hide(text: str) -> str:
-    for secret in _secrets():
+    for secret in _secrets() if len(text) >= _SHORTEST else ():
         text = text.replace(secret, HIDDEN)
     return text
 
 
 def hide_in(value: Any) -> Any:
-    """The value itself if it holds no credential, so that its containers keep their types."""
-    secrets = _secrets()
-    if secrets and any(secret in text for text in nested.leaves(value) if isinstance(text, str) for secret in secrets):
-        return nested.map_leaves(value, lambda leaf: hide(leaf) if isinstance(leaf, str) else leaf)
+    """Hide keys in text and in plain containers. Any other object is left alone until wandb has made text of it."""
+    if isinstance(value, str):
+        hidden = hide(value)
+        return value if hidden == value else hidden
+    if isinstance(value, dict):
+        items = {name: hide_in(item) for name, item in value.items()}
+        return value if all(map(operator.is_, items.values(), value.values())) else items
+    if isinstance(value, list | tuple):
+        hiddens = [hide_in(item) for item in value]
+        if not all(map(operator.is_, hiddens, value)):  # else it keeps its type
+            return hiddens if isinstance(value, list) else tuple(hiddens)
     return value
 
 

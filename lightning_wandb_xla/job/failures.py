@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lightning_wandb_xla import notices
-from lightning_wandb_xla.job import credentials
+from lightning_wandb_xla.job import credentials, notes
 from lightning_wandb_xla.job.folder import SharedFolder, is_alive
 
 #: Exceptions that stop training on purpose: Lightning's Tuner raises the first, and an Optuna trial the second.
@@ -31,13 +31,13 @@ def is_failure(error: BaseException | None) -> bool:
 
 
 def arrive(folder: SharedFolder, ordinal: int) -> None:
-    if (earlier := folder.read(f"failure-{ordinal}")) and _Raised(*earlier).pid != os.getpid():  # another launch's
-        folder.remove(f"failure-{ordinal}")
-    folder.post(f"running-{ordinal}", os.getpid())
+    if (earlier := folder.read(notes.FAILURE.of(ordinal))) and _Raised(*earlier).pid != os.getpid():  # another launch's
+        folder.remove(notes.FAILURE.of(ordinal))
+    folder.post(notes.RUNNING.of(ordinal), os.getpid())
 
 
 def depart(folder: SharedFolder, ordinal: int) -> None:
-    folder.remove(f"running-{ordinal}")
+    folder.remove(notes.RUNNING.of(ordinal))
 
 
 def summary(error: BaseException) -> str:
@@ -48,9 +48,11 @@ def summary(error: BaseException) -> str:
 def post(folder: SharedFolder, ordinal: int | None, error: BaseException) -> None:
     """A core's first error stands: what follows it, such as its ``SystemExit``, does not name the cause."""
     name, who = ("launcher", "the launcher") if ordinal is None else (ordinal, f"core {ordinal}")
-    if ordinal is None or not folder.read(f"failure-{name}"):
+    if ordinal is None or not folder.read(notes.FAILURE.of(name)):
         at, dead = time.monotonic(), list(_cores(folder, alive=False))
-        folder.post(f"failure-{name}", _Raised(at, dead, os.getpid(), f"{who}: {summary(error)}", traceback_of(error)))
+        folder.post(
+            notes.FAILURE.of(name), _Raised(at, dead, os.getpid(), f"{who}: {summary(error)}", traceback_of(error))
+        )
 
 
 def traceback_of(error: BaseException) -> str:
@@ -71,11 +73,11 @@ def _formatted(format: Callable[[BaseException], list[str]], error: BaseExceptio
 
 def _cores(folder: SharedFolder, alive: bool) -> dict[str, int]:
     """Each one's note, and its process."""
-    return {name: pid for name, pid in folder.read_all("running-").items() if is_alive(pid) == alive}
+    return {name: pid for name, pid in folder.read_all(notes.RUNNING.each).items() if is_alive(pid) == alive}
 
 
 def running(folder: SharedFolder) -> list[int]:
-    return [int(name.removeprefix("running-")) for name in _cores(folder, alive=True)]
+    return [int(name.removeprefix(notes.RUNNING.each)) for name in _cores(folder, alive=True)]
 
 
 def run_only_elsewhere(folder: SharedFolder) -> bool:
@@ -85,18 +87,19 @@ def run_only_elsewhere(folder: SharedFolder) -> bool:
 
 
 def any_raised(folder: SharedFolder) -> bool:
-    return bool(folder.read_all("failure-"))
+    return bool(folder.read_all(notes.FAILURE.each))
 
 
 def found(folder: SharedFolder) -> list[list[str]]:
     """A line and a traceback for each failure. The earliest comes first, since it tends to cause the others."""
-    raised = sorted(_Raised(*note) for note in folder.read_all("failure-").values())
+    raised = sorted(_Raised(*note) for note in folder.read_all(notes.FAILURE.each).values())
     dead = {
-        name: [f"core {name.removeprefix('running-')}: its process died", ""] for name in _cores(folder, alive=False)
+        name: [f"core {name.removeprefix(notes.RUNNING.each)}: its process died", ""]
+        for name in _cores(folder, alive=False)
     }
     first = [dead.pop(name) for name in list(dead) if raised and name in raised[0].dead]
     return [*first, *([one.line, one.trace] for one in raised), *dead.values()]
 
 
 def clear(folder: SharedFolder) -> None:
-    folder.remove(*folder.read_all("failure-"), *_cores(folder, alive=False))
+    folder.remove(*folder.read_all(notes.FAILURE.each), *_cores(folder, alive=False))

@@ -1,4 +1,4 @@
-"""Small notes that the processes of one job leave for each other on one host.
+"""Small notes that the processes of one job leave for each other on one host. ``notes`` lists their kinds.
 
 Guaranteed: a note is a JSON file that appears whole or not at all, and outlives a process that is killed; nothing here
 waits for a reader, or raises; a process can read its own notes even if the disk is full, and puts them back if the
@@ -14,8 +14,10 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from lightning_wandb_xla.job import notes
 from lightning_wandb_xla.notices import Once
 
+_ROOT = "lightning-wandb-xla-"
 _once = Once()
 #: The folders that this process removes as it exits. A rank that runs the script again may look for one long after its
 #: run has ended.
@@ -57,7 +59,12 @@ def path_for(key: str) -> str:
         temporary = tempfile.gettempdir()
     except OSError:  # Python could write to none, so our first note will say what is wrong
         temporary = "/tmp"
-    return os.path.join(temporary, f"lightning-wandb-xla-{os.getuid()}", key)
+    return os.path.join(temporary, f"{_ROOT}{os.getuid()}", key)
+
+
+def _is_anothers(folder: Path) -> bool:
+    """The name can be guessed, so another user may have made it first, with notes that we would believe."""
+    return os.path.lexists(folder) and folder.name.startswith(_ROOT) and folder.lstat().st_uid != os.getuid()
 
 
 def remove_all() -> None:
@@ -72,6 +79,9 @@ class SharedFolder:
 
     def move(self, path: str) -> None:
         self.path = Path(path)
+        if _is_anothers(self.path.parent):
+            self._fail(PermissionError("it belongs to another user"))
+            self.path = Path(os.devnull, self.path.name)  # where nothing can be read or written
         self._mine: dict[str, Any] = {}
         self._may_create = False
         self._is_written = True  # whether the folder has all of `_mine`, unless it was emptied
@@ -152,7 +162,7 @@ class SharedFolder:
     @property
     def _marker(self) -> str:
         """A note whose absence tells this process that its others are gone too."""
-        return f"here-{os.getpid()}"
+        return notes.HERE.of(os.getpid())
 
     def _mend(self) -> bool:
         """Write again what has been lost. Returns whether the folder holds all of this process's notes."""
@@ -163,7 +173,7 @@ class SharedFolder:
             return self._is_written
 
     def _make(self) -> bool:
-        if self.exists():
+        if self.exists() and not _is_anothers(self.path.parent):
             self._may_create = True
             return True
         # Once the launcher has gone, no one would remove it again.
@@ -171,7 +181,7 @@ class SharedFolder:
             return False
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if self.path.parent.lstat().st_uid != os.getuid():
+            if _is_anothers(self.path.parent):
                 raise PermissionError("it belongs to another user")
             self.path.mkdir(exist_ok=True)
         except OSError as error:
@@ -189,7 +199,7 @@ class SharedFolder:
 
     def _fail(self, error: OSError) -> bool:
         _once(
-            self.path,
+            self.path.name,
             f"Cannot write to {self.path.parent} ({error}), so the run may miss other processes' failures and per_core"
             " values. Free some space there, or set TMPDIR to another folder.",
         )

@@ -10,6 +10,7 @@ import zlib
 from typing import Any, NamedTuple
 
 from lightning_wandb_xla import deadline
+from lightning_wandb_xla.job import notes
 from lightning_wandb_xla.job.folder import SharedFolder
 from lightning_wandb_xla.job.handle import Details, Handle
 from lightning_wandb_xla.ranks import cores
@@ -65,29 +66,30 @@ class Directory:
         self._number: int | None = None
         self._inherited = run  # a forked child reads the parent's run as it was, and only if it is asked
         self._details: Details | None = None
+        self._handle: Handle | None = None
         self._expected: bool | None = None  # another core is creating the run now; False once we have waited
 
-    def number_it(self, number: int) -> None:
+    def set_logger_index(self, number: int) -> None:
         """It counts the loggers that this process has constructed. Under torchrun it is all that two ranks share."""
         self._number = number
 
     def publish(self, handle: Handle, details: Details) -> None:
         self.share(details)
-        self._folder.post("run", handle)
+        self._folder.post(notes.RUN, handle)
         if self._number is not None and torch.in_process_group():
             torch.store_set(f"logger-{self._number}", _encode(Message(handle, details)))
 
     def share(self, details: Details) -> bool:
         """Whether the other processes of this host can now read them."""
-        if details == self._details and self._folder.is_readable("details"):
+        if details == self._details and self._folder.is_readable(notes.DETAILS):
             return True
         self._details = details
-        return self._folder.post("details", details)
+        return self._folder.post(notes.DETAILS, details)
 
     def pass_on(self, handle: Handle, details: Details) -> None:
         """On a host that is not the writer's, for its launcher."""
         self.share(details)
-        self._folder.post("told", handle)
+        self._folder.post(notes.REMOTE_RUN, handle)
 
     def learn(self, details: Details | None) -> None:
         """With None, the folder has newer ones."""
@@ -97,8 +99,8 @@ class Directory:
         self._details, self._inherited = parents._details, parents._inherited
 
     def withdraw(self) -> None:
-        self._folder.remove("run", "told", "details", "finished", "dead")
-        self._expected = False
+        self._folder.remove(notes.RUN, notes.REMOTE_RUN, notes.DETAILS, notes.FINISHED, notes.SERVICE_DIED)
+        self._expected, self._handle = False, None
         self.learn(None)
 
     def expect(self, core: Core | None) -> None:
@@ -108,14 +110,16 @@ class Directory:
             self._expected = reaches or None
 
     def handle(self, wait: bool) -> Handle | None:
-        wait = wait and bool(self._expected)
-        found = deadline.poll(self._look, ASK_DEADLINE if wait else 0)
-        if wait:
-            self._expected = False
-        return found and Handle(*found)
+        if self._handle is None:
+            waits = wait and bool(self._expected)
+            found = deadline.poll(self._look, ASK_DEADLINE if waits else 0)
+            self._handle = found and Handle(*found)
+            if waits:
+                self._expected = False
+        return self._handle
 
     def _look(self) -> Any:
-        found = self._folder.read("run") or self._folder.read("told")
+        found = self._folder.read(notes.RUN) or self._folder.read(notes.REMOTE_RUN)
         if found is None and self._expected and self._number is not None and torch.in_process_group():
             found, details, *_ = _decode(torch.store_get(f"logger-{self._number}"))
             self.learn(details and Details(*details))
@@ -124,6 +128,6 @@ class Directory:
     def details(self) -> Details | None:
         if self._details is None and self._inherited is not None:
             self._details = Details.of(self._inherited)
-        elif self._details is None and (found := self._folder.read("details")):
+        elif self._details is None and (found := self._folder.read(notes.DETAILS)):
             self._details = Details(*found)
         return self._details

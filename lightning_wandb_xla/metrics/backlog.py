@@ -12,7 +12,6 @@ Not guaranteed: the same graphs if only some cores log a pending tensor. ``pendi
 import collections
 import contextlib
 import itertools
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -23,8 +22,9 @@ from torch import Tensor
 from lightning_wandb_xla import deadline
 from lightning_wandb_xla.metrics.snapshot import Snapshot
 from lightning_wandb_xla.ranks import cores
-from lightning_wandb_xla.run import losses, sender
-from lightning_wandb_xla.upstream import xla_syncs, xla_tensors
+from lightning_wandb_xla.run import sender
+from lightning_wandb_xla.run.losses import NOT_COMPUTED, Losses
+from lightning_wandb_xla.upstream import python, xla_syncs, xla_tensors
 
 #: A value is read once this many syncs have followed it. Lightning makes up to three in a step.
 LAG = 3
@@ -41,8 +41,8 @@ class Entry(NamedTuple):
     send: Callable[[], None]
     snapshot: Snapshot | None
     #: Counts its rows if they are lost.
-    losses: losses.Losses
-    rows: int
+    losses: Losses | None = None
+    rows: int = 0
 
     def is_ready(self) -> bool:
         return self.snapshot is None or not self.snapshot.is_unread
@@ -56,6 +56,7 @@ class Backlog:
         self._pending: list[Snapshot] = []
         self._pending_keys: set[object] = set()
         self._pending_count = 0  # of those that every core holds
+        self._in_sync: list[Snapshot] = []
         self._borrowing: list[Snapshot] = []
         self._syncs, self._progress_at = 0, 0.0
         self._thread: int | None = None
@@ -68,13 +69,14 @@ class Backlog:
 
     # Logging
 
-    def hold(self, snapshot: Snapshot, keys: frozenset[object], is_only_core: bool, entry: Entry | None) -> None:
+    def hold(self, snapshot: Snapshot, keys: frozenset[object], entry: Entry | None) -> None:
         """Every core calls it for each snapshot, with an entry if it will read it. ``keys`` name the pending values."""
-        xla_syncs.around_sync(_around_sync)
-        self._thread, self._is_only_core = threading.get_ident(), is_only_core
+        if not snapshot.is_unread:  # it has no tensors
+            return None if entry is None else self.add(entry)
+        xla_syncs.around_sync(_around_sync, raise_error)
+        self._thread, self._is_only_core = threading.get_ident(), cores.is_only_core()
         is_eager = xla_tensors.is_eager()
-        with self._syncing:
-            self._raise_error()
+        with self._on_device():
             if is_eager:
                 snapshot.compute()
             if snapshot.pending and snapshot.on_every_core:
@@ -104,15 +106,15 @@ class Backlog:
         with self._sending:
             while self._entries and self._entries[0][0].is_ready():
                 entry, _ = self._entries.popleft()
-                if entry.snapshot is not None and entry.snapshot.is_lost:
-                    entry.losses.add(losses.NOT_COMPUTED, entry.rows)
-                else:
+                if entry.snapshot is None or not entry.snapshot.is_lost:
                     entry.send()
+                elif entry.losses is not None:
+                    entry.losses.add(NOT_COMPUTED, entry.rows)
 
     def has_pending(self) -> bool:
         return self._pending_count > 0
 
-    def rows(self, of: losses.Losses) -> int:
+    def rows(self, of: Losses) -> int:
         return sum(entry.rows for entry, _ in list(self._entries) if entry.losses is of)
 
     # In the core's own thread
@@ -120,24 +122,35 @@ class Backlog:
     @contextlib.contextmanager
     def around_sync(self, tensors: Sequence[Tensor] | None) -> Iterator[None]:
         """``tensors`` are those that the sync computes, or None for all."""
-        with self._syncing:
-            self._raise_error()
+        with self._on_device():
             for snapshot in self._unread(logged_by=self._syncs - LAG):
                 self._read(snapshot)
             if tensors is not None and not all(one.is_among(tensors) for one in self._pending if one.on_every_core):
                 self._compute_pending()  # this sync may reuse a buffer that they need
             self._stop_borrowing()
-            pending = [snapshot for snapshot in self._pending if self._can_run(snapshot)]
-            for snapshot in pending:
-                snapshot.before_sync()
             try:
+                for snapshot in filter(self._can_run, self._pending):
+                    self._in_sync.append(snapshot)
+                    snapshot.before_sync()
                 yield
             finally:
-                for snapshot in pending:
-                    snapshot.after_sync()
-                self._sort_pending()
+                self._take_back_from_sync()
                 self._syncs, self._progress_at = self._syncs + 1, time.monotonic()
         self._send_ready()  # only now, since the device would be idle meanwhile
+
+    def _take_back_from_sync(self) -> None:
+        """Also for a signal handler that comes here in the middle of a sync."""
+        while self._in_sync:
+            self._in_sync.pop().after_sync()
+        self._sort_pending()
+
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        with self._syncing:
+            self.raise_error()
+            if self._in_sync:
+                self._take_back_from_sync()
+            yield
 
     def _settle(self) -> None:
         """Read all that needs no sync, and keep nothing that depends on the script's buffers."""
@@ -146,8 +159,7 @@ class Backlog:
 
     def compute_the_rest(self) -> None:
         """As the core leaves. Every core has to call it."""
-        with self._syncing:
-            self._raise_error()
+        with self._on_device():
             self._compute_pending()
             for snapshot in self._pending:
                 snapshot.drop_pending()
@@ -156,8 +168,7 @@ class Backlog:
 
     def read_now(self, snapshot: Snapshot) -> None:
         """If it is pending, every core has to call it."""
-        with self._syncing:
-            self._raise_error()
+        with self._on_device():
             if snapshot.pending:
                 self._compute_pending()
             self._read(snapshot)
@@ -213,7 +224,7 @@ class Backlog:
         """Send all that can be read without a sync. In another thread than the core's, it waits until a deadline."""
         for snapshot in self._unread(logged_by=self._syncs):
             if threading.get_ident() == self._thread:
-                self._raise_error()
+                self.raise_error()
                 self._read(snapshot)
             elif not self._read_within_deadline(snapshot):
                 break
@@ -221,6 +232,7 @@ class Backlog:
 
     def abandon(self) -> None:
         """As the core leaves with an error: the other cores will run nothing more, and its device may hang."""
+        self._take_back_from_sync()
         for entry, _ in list(self._entries):
             if entry.snapshot is not None and not self._read_within_deadline(entry.snapshot):
                 break
@@ -256,29 +268,33 @@ class Backlog:
                 self._send_ready()
 
     def _read_in_background(self, snapshot: Snapshot | None) -> None:
-        """What cannot be read is left to the core, which then meets the error itself."""
         if snapshot is None or not snapshot.is_unread:
             return
         if not snapshot.may_be_read_alone() and not self._is_only_core:
             return
-        try:
+        with self._keeping_error():
             snapshot.wait_for_dispatch()
+        with self._keeping_error():
+            if snapshot.pending:
+                self._run(snapshot, snapshot.compute)
+            self._read(snapshot)
+
+    @contextlib.contextmanager
+    def _keeping_error(self) -> Iterator[None]:
+        try:
+            yield
         except RuntimeError as error:
             self._errors.append(error.with_traceback(None))
-            xla_syncs.before_read(_raise_error)
-        with contextlib.suppress(RuntimeError):
-            if snapshot.is_filled():
-                if snapshot.pending:
-                    snapshot.compute()
-                snapshot.read()
+            xla_syncs.before_read(raise_error)
 
-    def _raise_error(self) -> None:
+    def raise_error(self) -> None:
+        """Raise what the background thread has taken from the device, unless that is the caller."""
         if self._errors and not deadline.in_background():
             raise self._errors.pop()
 
 
 _backlogs: dict[int, Backlog] = {}
-os.register_at_fork(after_in_child=_backlogs.clear)
+python.forget_after_fork(_backlogs)
 
 
 def of_this_core() -> Backlog:
@@ -295,5 +311,5 @@ def _around_sync(tensors: Sequence[Tensor] | None) -> contextlib.AbstractContext
     return of_this_core().around_sync(tensors)
 
 
-def _raise_error() -> None:
-    of_this_core()._raise_error()
+def raise_error() -> None:
+    of_this_core().raise_error()

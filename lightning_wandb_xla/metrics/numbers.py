@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_wandb_xla.metrics import backlog
+from lightning_wandb_xla.metrics.backlog import Entry
 from lightning_wandb_xla.metrics.snapshot import Snapshot
 from lightning_wandb_xla.upstream import xla
 
@@ -19,13 +20,18 @@ class Numbers:
     """A dict whose XLA scalars are read later, in one transfer."""
 
     def __init__(self, data: Mapping[str, Any]) -> None:
-        self.late = [key for key, value in data.items() if can_wait(value)]
+        self._late = [key for key, value in data.items() if can_wait(value)]
         self._data = {
             key: None if can_wait(value) else value.item() if isinstance(value, Tensor) else value
             for key, value in data.items()
         }
         self.keys = frozenset(data)
-        self.snapshot = Snapshot([data[key] for key in self.late])
+        self.snapshot = Snapshot([data[key] for key in self._late])
+
+    def read_later(self, reader: object, is_wanted: bool) -> None:
+        """Every core calls it, so that all hold the same tensors. ``reader`` tells one's keys from another's."""
+        keys = frozenset((reader, self._late[index]) for index in self.snapshot.pending)
+        backlog.of_this_core().hold(self.snapshot, keys, Entry(lambda: None, self.snapshot) if is_wanted else None)
 
     def has_arrived(self) -> bool:
         return not self.snapshot.is_unread
@@ -36,4 +42,4 @@ class Numbers:
             backlog.of_this_core().read_now(self.snapshot)
         if (read := self.snapshot.values) is None:
             return None
-        return {**self._data, **{key: tensor.item() for key, tensor in zip(self.late, read, strict=True)}}
+        return {**self._data, **{key: tensor.item() for key, tensor in zip(self._late, read, strict=True)}}

@@ -5,31 +5,30 @@ core may make them early without the others. Not guaranteed: that they are made 
 """
 
 import collections
-import os
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lightning_wandb_xla.metrics.numbers import Numbers
 from lightning_wandb_xla.ranks import cores
-from lightning_wandb_xla.upstream import xla
+from lightning_wandb_xla.upstream import python, xla
 
 #: With more calls than this waiting, the core reads their numbers itself.
 _MOST_WAITING = 200
 
 
-class Call(NamedTuple):
+class WaitingCall(NamedTuple):
     make: Callable[[dict[str, Any]], None]
     numbers: Numbers
-    #: The recorders that the call gives a row to, through a subclass of our logger.
-    recorders: Collection[object]
+    #: Whether it goes to a subclass of our logger, and so becomes a row of a run.
+    is_for_subclass: bool
 
 
 class Relay:
     """Queues one core's calls to other loggers until their values are read."""
 
     def __init__(self) -> None:
-        self._calls: collections.deque[Call] = collections.deque()
+        self._calls: collections.deque[WaitingCall] = collections.deque()
         self._lock = threading.RLock()
         self._caller: int | None = None
         self._awaits_sync = False
@@ -38,10 +37,10 @@ class Relay:
         """Whether a new call would overtake others. One that a relayed call makes, such as to ``super()``, does not."""
         return bool(self._calls) and self._caller != threading.get_ident()
 
-    def owes(self, recorder: object) -> int:
-        return sum(recorder in call.recorders for call in list(self._calls))
+    def rows_for_subclasses(self) -> int:
+        return sum(call.is_for_subclass for call in list(self._calls))
 
-    def add(self, call: Call) -> None:
+    def add(self, call: WaitingCall) -> None:
         self._calls.append(call)
         self.deliver(wait=len(self._calls) > _MOST_WAITING)
 
@@ -68,13 +67,13 @@ class Relay:
 
 
 _relays: dict[int, Relay] = collections.defaultdict(Relay)
-os.register_at_fork(after_in_child=_relays.clear)
+python.forget_after_fork(_relays)
 
 
 def of_this_core() -> Relay:
     return _relays[cores.thread_ordinal()]
 
 
-def owed_to(recorder: object) -> int:
-    """How many rows this process's cores still have for it."""
-    return sum(relay.owes(recorder) for relay in list(_relays.values())) if _relays else 0
+def rows_for_subclasses() -> int:
+    """Return how many rows this process's cores still have for subclasses of our logger."""
+    return sum(relay.rows_for_subclasses() for relay in list(_relays.values()))

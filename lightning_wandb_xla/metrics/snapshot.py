@@ -103,12 +103,13 @@ class Snapshot:
 
     def read(self) -> None:
         """Wait for the values. It runs no graph that the other cores will not run too, and none with a collective."""
-        self.stop_borrowing()
+        with self._computing:
+            self.stop_borrowing()
+            packs, found = list(self._packs), dict(self._on_host)
         if not self.is_filled():
             self.wait_for_dispatch()
         if not self.is_filled():
             raise RuntimeError("The graph that copies the logged values has failed.")
-        packs, found = list(self._packs), dict(self._on_host)
         for (indices, _), pack in zip(
             packs, xla_tensors.read([one for _, one in packs], is_deferred=True), strict=True
         ):
@@ -134,19 +135,21 @@ class Snapshot:
 
     def before_sync(self) -> None:
         """Leave the pending values to their originals where those are unchanged, and else to the clones."""
-        self.stop_borrowing()
-        self._in_sync = self._unchanged()
-        for index in self._in_sync if self.on_every_core else self.pending:
-            del self._clones[index]
-        self.pending = dict.fromkeys(self.pending, lambda: None)
+        with self._computing:
+            self.stop_borrowing()
+            self._in_sync = self._unchanged()
+            for index in self._in_sync if self.on_every_core else self.pending:
+                self._clones.pop(index, None)
+            self.pending = dict.fromkeys(self.pending, lambda: None)
 
     def after_sync(self) -> None:
-        """A value is still pending if the sync has failed, or was for other tensors."""
-        originals, self._in_sync = self._in_sync, {}
-        for index in self.pending.keys() - originals.keys():
-            if index not in self._clones or xla_tensors.is_computed(self._clones[index]):
-                del self.pending[index]
-        self._take(originals)
+        """Clone the originals anew. A value is still pending if the sync has failed, or was for other tensors."""
+        with self._computing:  # another thread would take it for readable before it is whole again
+            originals, self._in_sync = self._in_sync, {}
+            for index in self.pending.keys() - originals.keys():
+                if index not in self._clones or xla_tensors.is_computed(self._clones[index]):
+                    del self.pending[index]
+            self._take(originals)
 
     def _unchanged(self) -> dict[int, Tensor]:
         alive = {index: xla_tensors.unwrapped(one) for index, get in self.pending.items() if (one := get()) is not None}

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from lightning_wandb_xla import nested
 from lightning_wandb_xla.run.buffer import by_value
-from lightning_wandb_xla.run.rows import PLAIN, STEP, Row
+from lightning_wandb_xla.run.rows import PLAIN, Row
 from lightning_wandb_xla.upstream import xla, xla_tensors
+from lightning_wandb_xla.upstream.lightning_metrics import step_key
 
 
 class Sink(Protocol):
@@ -52,8 +53,8 @@ class Values(NamedTuple):
                 del self.data[key]
             else:
                 _put(self.data, key, _map(self.data[key], fill), sink)
-        if type(self.data.get(STEP)) is float and STEP in self.late:  # `step` was logged as a metric
-            self.data[STEP] = int(self.data[STEP])
+        if type(self.data.get(step_key())) is float and step_key() in self.late:  # `step` was logged as a metric
+            self.data[step_key()] = int(self.data[step_key()])
         return self.data
 
 

@@ -16,6 +16,8 @@ import wandb
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_wandb_xla import notices
+from lightning_wandb_xla.job import notes
 from lightning_wandb_xla.job.folder import SharedFolder
 from lightning_wandb_xla.metrics import histogram
 from lightning_wandb_xla.metrics.recorder import Recorder
@@ -23,8 +25,9 @@ from lightning_wandb_xla.metrics.summary import Summary
 from lightning_wandb_xla.notices import Once
 from lightning_wandb_xla.ranks import cores, ownership
 from lightning_wandb_xla.run.connection import Connection
-from lightning_wandb_xla.run.rows import STEP, Row, RowKind
+from lightning_wandb_xla.run.rows import Row, RowKind
 from lightning_wandb_xla.upstream import lightning, lightning_metrics, torch, xla
+from lightning_wandb_xla.upstream.lightning_metrics import step_key
 
 KINDS = {"gradients": ("gradients",), "parameters": ("parameters",), "all": ("gradients", "parameters"), None: ()}
 
@@ -41,9 +44,16 @@ _SPMD = (
 class Context(Protocol):
     """What a watch needs to know of its logger."""
 
-    folder: SharedFolder
-    recorder: Recorder
-    once: Once
+    @property
+    def folder(self) -> SharedFolder: ...
+
+    @property
+    def recorder(self) -> Recorder: ...
+
+    @property
+    def once(self) -> Once: ...
+
+    def mark_used(self) -> None: ...
 
     def core(self) -> cores.Core | None: ...
 
@@ -78,6 +88,7 @@ class Watcher:
         self._trainer: Callable[[], Any] = lambda: None
         self._holds: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._to_hand_over: list[Callable[[], None]] = []
         self._data: dict[str, Any] = {}  # this step's row, which the gradients begin
 
     @property
@@ -147,12 +158,16 @@ class Watcher:
 
     # The statistics
 
-    def _safely(self, work: Callable[..., Any], *args: Any) -> Any:
+    def _safely(self, work: Callable[..., None], *args: Any) -> None:
+        """Turn a fault of ours into a warning. The hand-over is outside, since it may raise the device's error."""
+        self._to_hand_over = []
         try:
-            return work(*args)
+            work(*args)
         except Exception as error:
+            notices.log.error("Could not watch a step", exc_info=error)
             self._cannot("fault", f"this step's values, because of {error!r}")
-            return None
+        while self._to_hand_over:
+            self._to_hand_over.pop(0)()
 
     def _cannot(self, cause: str, what: str) -> None:
         if self._context.writer() is not None:
@@ -166,15 +181,15 @@ class Watcher:
 
     def _begin(self) -> None:
         if self._everywhere is None and self._on_xla() and cores.thread_core():  # no other kind shares a folder
-            xla.after_next_sync(self._call_the_roll)
+            xla.after_next_sync(self._detect_all_cores_watch)
         if self._log_graph and (connection := self._context.writer()) is not None and connection.is_live:
             self._log_graph = False
             connection.run.summary[f"graph_{self.index}"] = _graph(self.model or nn.Module())
 
-    def _call_the_roll(self) -> None:
+    def _detect_all_cores_watch(self) -> None:
         """Once the first step's all-reduce has ended, every core that will call ``watch`` has done so."""
         xla.wait_for_device()
-        present = self._context.folder.read_all(f"watch-{self.index}-")
+        present = self._context.folder.read_all(notes.WATCHES.of(self.index).each)
         self._everywhere = len(present) == xla.runtime().local_device_count()
 
     def _parameters(self) -> list[tuple[str, Tensor]]:
@@ -211,14 +226,15 @@ class Watcher:
             data.update(_as_row("parameters", parameters))
         when: dict[str, Any] = {"_timestamp": time.time()}
         if trainer is not None:
-            when[STEP] = lightning_metrics.logging_step(trainer)
+            when[step_key()] = lightning_metrics.logging_step(trainer)
 
         def send(sink: Connection) -> None:
             if data:
                 sink.add(Row({**data, **when}, kind=RowKind.MERGE_INTO_NEXT))
 
         if sink is not None:
-            self._context.recorder.after_rows(functools.partial(send, sink), rows=1)
+            recorder = self._context.recorder
+            self._to_hand_over.append(lambda: recorder.after_rows(functools.partial(send, sink), rows=1))
 
     def _summarize(self, kind: str, named: list[tuple[str, Tensor]], optimizer: Optimizer) -> None:
         """On XLA: add their statistics to this step's row, once those have been read."""
@@ -236,9 +252,9 @@ class Watcher:
                 else:
                     data.update(stats.as_row(kind, name))
 
-        keys = frozenset([(self.index, kind, id(optimizer))])
-        core = self._context.core() or cores.ALONE
-        self._context.recorder.when_read(summary, keys, core, add_to_row if is_writer else None, rows=0)
+        keys = [(self.index, kind, id(optimizer))]
+        job = add_to_row if is_writer else None
+        self._to_hand_over.append(lambda: self._context.recorder.when_read(summary, keys, job, rows=0))
 
 
 def _as_row(kind: str, named: list[tuple[str, Tensor]]) -> dict[str, Any]:

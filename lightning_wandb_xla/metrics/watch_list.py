@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import nn
 
+from lightning_wandb_xla.job import notes
 from lightning_wandb_xla.metrics import steps
 from lightning_wandb_xla.metrics.watch import KINDS, Context, Watch, Watcher
 from lightning_wandb_xla.ranks import cores, ownership
 from lightning_wandb_xla.upstream import lightning
 
 
-def check(log: str | None, log_freq: int) -> None:
+def _check(log: str | None, log_freq: int) -> None:
     if log not in KINDS:
         raise ValueError(f"Cannot watch {log!r}. Use 'gradients', 'parameters', 'all' or None.")
     if not isinstance(log_freq, int) or log_freq < 1:
@@ -42,7 +43,7 @@ class WatchList:
 
     def add(self, model: nn.Module, log: str | None, log_freq: int, log_graph: bool, everywhere: bool = False) -> None:
         """Watch a model, or change how it is watched. ``everywhere``: every core is known to make this call."""
-        check(log, log_freq)
+        _check(log, log_freq)
         if not isinstance(model, nn.Module):
             raise TypeError(f"watch() takes a torch.nn.Module, not {type(model).__name__}.")
         trainer, model = lightning.trainer_of(model), lightning.unwrapped(model)
@@ -51,8 +52,9 @@ class WatchList:
         following = max((one.index + 1 for one in mine), default=0)
         index = next((one.index for one in mine if one.model is model), following)
         self.unwatch(model)
+        self._context.mark_used()
         if core is not None:
-            self._context.folder.post(f"watch-{index}-{core.ordinal}")
+            self._context.folder.post(notes.WATCHES.of(index, core.ordinal))
         is_known = everywhere or core is None or core.world == 1
         watch = Watch(KINDS[log], log_freq, log_graph, index, is_known or None)
         self._start(model, watch, os.getpid()).follow(trainer)
@@ -81,6 +83,14 @@ class WatchList:
             if models is None or watcher.model in map(lightning.unwrapped, _as_list(models)):
                 watcher.stop()
                 steps.forget(watcher)
+
+    def follow(self, trainer: Any, log: str | None, log_freq: int) -> None:
+        """Plot against this Trainer's step. With ``log``, also watch its model, as every core will."""
+        model = trainer.lightning_module
+        if log is not None and all(watcher.model is not model for watcher in self.of_this_core()):
+            self.add(model, log, log_freq, log_graph=True, everywhere=True)
+        for watcher in self.of_this_core():
+            watcher.follow(trainer)
 
     def warn_if_unused(self) -> None:
         mine = self.of_this_core()

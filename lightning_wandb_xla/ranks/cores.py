@@ -27,9 +27,9 @@ class Core(NamedTuple):
 
 
 #: For a caller that is no core, wherever it counts as the only one.
-ALONE = Core(0, 1, 0, 0)
+ONLY_CORE = Core(0, 1, 0, 0)
 #: Called in a PJRT thread as it leaves, with its exception if it has one.
-on_leave: list[Callable[[BaseException | None], None]] = []
+on_thread_exit: list[Callable[[BaseException | None], None]] = []
 #: The ordinals of the PJRT threads that this process has seen.
 seen: set[int] = set()
 _forked_from_a_core = False
@@ -61,7 +61,7 @@ def _inherit(thread: threading.Thread) -> None:
 
 def _leave(task: Future[Any]) -> None:
     try:
-        for hook in on_leave:
+        for hook in on_thread_exit:
             hook(task.exception())
     finally:
         setattr(threading.current_thread(), _MARK, None)  # the pool may give this thread another device
@@ -116,3 +116,7 @@ def on_several_hosts(core: Core) -> bool:
 def thread_ordinal() -> int:
     """Tells the cores of one process apart. It is 0 outside a PJRT thread."""
     return core.ordinal if (core := thread_core()) else 0
+
+
+def is_only_core() -> bool:
+    return (thread_core() or process_core() or ONLY_CORE).world == 1

@@ -15,14 +15,14 @@ import numpy as np
 from torch import Tensor
 
 from lightning_wandb_xla import deadline, nested
-from lightning_wandb_xla.job import credentials
+from lightning_wandb_xla.job import credentials, notes
 from lightning_wandb_xla.job.folder import SharedFolder
 from lightning_wandb_xla.job.handle import Handle
 from lightning_wandb_xla.notices import Once, warn
 from lightning_wandb_xla.run import sender
 from lightning_wandb_xla.run.losses import Losses
 from lightning_wandb_xla.run.rows import PLAIN, History, Row
-from lightning_wandb_xla.upstream import wandb_run
+from lightning_wandb_xla.upstream import wandb_config, wandb_managed, wandb_run
 from lightning_wandb_xla.upstream.patching import Override
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ class Connection:
         self, run: wandb_run.Run, handle: Handle, folder: SharedFolder, losses: Losses, fault: str | None = None
     ) -> None:
         self.run, self.handle, self._folder, self._losses = run, handle, folder, losses
-        self._fault = _DIED if folder.has("dead") else None
+        self._fault = _DIED if folder.has(notes.SERVICE_DIED) else None
         self._history, self._once = History(self._write, losses.add), Once()
         self._overdue: Future[None] | None = None  # a question that the service has not answered in time
         self._overrides: list[Override] = []
@@ -65,7 +65,7 @@ class Connection:
         """On the sender's thread."""
         self._history.add(row)
 
-    def add_the_rest(self) -> None:
+    def add_waiting_rows(self) -> None:
         """On the sender's thread: our own rows that were waiting for the user's next."""
         self._history.flush()
 
@@ -118,9 +118,9 @@ class Connection:
         if self._fault is not None:
             return
         self._fault = fault
-        if not self._folder.has("dead"):  # else another process has said so
+        if not self._folder.has(notes.SERVICE_DIED):  # else another process has said so
             if fault == _DIED:
-                self._folder.post("dead")
+                self._folder.post(notes.SERVICE_DIED)
             warn(f"Training goes on, but {fault}. Later scalar rows are kept in {self._unsent}")
 
     def acknowledge(self) -> bool:
@@ -150,11 +150,11 @@ class Connection:
 
     def intercept(
         self,
-        methods: tuple[Any, Any, Any, Any],
+        target: wandb_managed.Target,
         after_rows: Callable[[Callable[[], None]], None],
         wait_for_rows: Callable[[], object],
     ) -> None:
-        """Replace the run's ``log``, ``watch``, ``unwatch`` and ``finish``, and guard what the user sends through it.
+        """Give the run's ``log``, ``watch``, ``unwatch`` and ``finish`` to ``target``, and guard all that it sends.
 
         Rows wait in a queue, so whatever depends on them must wait too: the summary, metric definitions and the step.
         Our own threads go straight to wandb, since they must get through even if that queue is stuck.
@@ -180,12 +180,14 @@ class Connection:
             return self.call(send)
 
         if self.run is not None:
-            self._overrides = wandb_run.take_methods(self.run, *methods)
+            wandb_managed.manage(self.run, target)
         if self.is_live:
-            self._overrides += wandb_run.take_messages(self.run, publish, deliver, credentials.hide)
+            self._overrides = wandb_run.take_messages(self.run, publish, deliver, credentials.hide)
+            wandb_config.clean_updates(self.run, credentials.hide_in)
 
     def give_back(self) -> None:
         """Undo ``intercept``, for a run that stays open."""
+        wandb_managed.release(self.run)
         while self._overrides:
             self._overrides.pop().undo()
 

@@ -9,17 +9,19 @@ import time
 import uuid
 from typing import Any
 
-from lightning_wandb_xla.job import credentials
+from lightning_wandb_xla.job import credentials, notes
 from lightning_wandb_xla.job.folder import SharedFolder
-from lightning_wandb_xla.upstream import wandb_run
+from lightning_wandb_xla.upstream import wandb_page, wandb_run
 
-_NOTES, _TAG = "labels-", "tag "
+_TAG = "tag "
+#: The seconds after which we take the server to have a change of ours.
+_SETTLED = 20.0
 
 
 class Labels:
     def __init__(self, folder: SharedFolder, run: wandb_run.Run) -> None:
         self._folder, self._run = folder, run
-        self._note = _NOTES + uuid.uuid4().hex
+        self._note = notes.LABELS.of(uuid.uuid4().hex)
         self._changes: dict[str, tuple[float, Any]] = {}  # others' too, since the folder may be emptied
         self._known = self._read()
         self.exchange()  # wandb 0.28 gives a process that attaches the labels that the run began with
@@ -32,8 +34,8 @@ class Labels:
             if changed:
                 self._changes |= {key: (time.monotonic(), own.get(key)) for key in changed}
                 self._folder.post(self._note, self._changes)
-            notes = [self._changes, *self._folder.read_all(_NOTES).values()]
-            self._changes = dict(sorted((item for note in notes for item in note.items()), key=lambda item: item[1][0]))
+            known = [self._changes, *self._folder.read_all(notes.LABELS.each).values()]
+            self._changes = dict(sorted((item for note in known for item in note.items()), key=lambda item: item[1][0]))
             if self._read() != own:  # the script has just changed one, which the next exchange will take in
                 return False
             latest = own | {key: value for key, (_, value) in self._changes.items()}
@@ -45,14 +47,28 @@ class Labels:
             wandb_run.know_labels(self._run, latest["name"], tags, latest["notes"])
             return bool(changed)
 
+    def take_page_edits(self) -> None:
+        """Learn what was edited on the run's page, which sending a tag would undo. Our own recent changes stand."""
+        if (page := wandb_page.labels(self._run)) is None:
+            return
+        with self._folder.lock:
+            self.exchange()
+            own, theirs = self._read(), _one_by_one(page.name, page.tags, page.notes)
+            recent = {key for key, (at, _) in self._changes.items() if at > time.monotonic() - _SETTLED}
+            merged: dict[str, Any] = {key: (own if key in recent else theirs).get(key) for key in own | theirs}
+            tags = [tag for tag in dict.fromkeys([*merged["order"], *own["order"], *page.tags]) if merged[_TAG + tag]]
+            wandb_run.know_labels(self._run, merged["name"], tags, merged["notes"])
+            if page.group:
+                wandb_run.use_settings(self._run, {"run_group": page.group})
+
     def _read(self) -> dict[str, Any]:
         return _one_by_one(*credentials.hide_in(wandb_run.labels(self._run)))
 
 
 def forget(folder: SharedFolder) -> None:
     """For a run that is created again, which takes its labels from ``wandb.init``."""
-    folder.remove(*folder.read_all(_NOTES))
+    folder.remove(*folder.read_all(notes.LABELS.each))
 
 
-def _one_by_one(name: str | None, tags: list[str], notes: str | None) -> dict[str, Any]:
-    return {"name": name, "notes": notes, "order": tags, **{_TAG + tag: True for tag in tags}}
+def _one_by_one(name: str | None, tags: list[str], text: str | None) -> dict[str, Any]:
+    return {"name": name, "notes": text, "order": tags, **{_TAG + tag: True for tag in tags}}

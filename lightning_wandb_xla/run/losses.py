@@ -4,6 +4,7 @@ import collections
 import secrets
 import threading
 
+from lightning_wandb_xla.job import notes
 from lightning_wandb_xla.job.folder import SharedFolder
 from lightning_wandb_xla.notices import Once, say
 
@@ -19,7 +20,7 @@ class Losses:
         self._folder, self._once = folder, Once()
         self._counts: collections.Counter[str] = collections.Counter()
         self._reported: dict[str, int] = {}
-        self._lock, self._note = threading.RLock(), f"lost-{secrets.token_hex(8)}"
+        self._lock, self._note = threading.RLock(), notes.LOST.of(secrets.token_hex(8))
 
     def add(self, cause: str, rows: int = 1, warn: bool = True) -> None:
         """``cause`` follows the word "because". Its details go in brackets."""
@@ -43,4 +44,4 @@ class Losses:
 
     def of_all_processes(self) -> int:
         """As they have reported."""
-        return sum(self._folder.read_all("lost-").values())
+        return sum(self._folder.read_all(notes.LOST.each).values())

@@ -13,15 +13,15 @@ import wandb
 from lightning_wandb_xla.job import credentials
 from lightning_wandb_xla.job.handle import Details, Handle
 from lightning_wandb_xla.run import options, report
-from lightning_wandb_xla.run.rows import STEP
-from lightning_wandb_xla.upstream import wandb_globals, wandb_run, wandb_service
+from lightning_wandb_xla.upstream import wandb_config, wandb_globals, wandb_run, wandb_service
+from lightning_wandb_xla.upstream.lightning_metrics import step_key
 
 _LOGIN = (
     "W&B has no API key here, and cannot ask for one. Run `wandb login` or set WANDB_API_KEY before the logger is"
     " constructed, or pass offline=True."
 )
-#: The note that names a host's companion run, and the arguments that this has from the main run.
-COMPANION, SHARED_WITH_COMPANION = "companion", ("dir", "mode", "settings", "tags")
+#: The arguments that a host's companion run has from the main run.
+SHARED_WITH_COMPANION = ("dir", "mode", "settings", "tags")
 #: Trials on threads would each put back what another had swapped in for its ``wandb.init``.
 _creating = threading.RLock()
 
@@ -61,8 +61,11 @@ def create(init: dict[str, Any], service: str | None, axis: bool) -> wandb_run.R
         with contextlib.suppress(OSError):  # wandb then says so, and takes a temporary folder
             os.makedirs(init["dir"], exist_ok=True)  # or it warns of a missing git root
     full = options.completed(init)
+    if "config" in full:  # wandb would make text of the script's objects, and write that to its log
+        full["config"] = credentials.hide_in(wandb_config.as_stored(full["config"]))
     sweep = wandb_service.outside_the_sweep() if options.BESIDE_TRIAL in init else contextlib.nullcontext()
-    with _creating, wandb_globals.left_alone(), _naming_the_cure(), _command_line_without_keys(), sweep:
+    own = wandb_globals.left_alone(sets_globals=options.mode(init) == "disabled")
+    with _creating, own, _naming_the_cure(), _command_line_without_keys(), sweep:
         run = wandb.init(**full)
     if not wandb_run.is_real(run):
         return run
@@ -72,8 +75,8 @@ def create(init: dict[str, Any], service: str | None, axis: bool) -> wandb_run.R
     if run.settings.sync_tensorboard:
         run.define_metric("*", step_metric="global_step")
     elif axis:
-        run.define_metric(STEP)
-        run.define_metric("*", step_metric=STEP, step_sync=True)
+        run.define_metric(step_key())
+        run.define_metric("*", step_metric=step_key(), step_sync=True)
     return run
 
 
@@ -95,7 +98,7 @@ def attach(handle: Handle, details: Details | None, init: dict[str, Any]) -> wan
     config, locked = (details.config, details.locked) if details else ({}, [])
     try:
         wandb_service.connect(handle.service)
-        with wandb_globals.left_alone():
+        with wandb_globals.left_alone(sets_globals=True):
             run = wandb_run.attach(handle.id, handle.dir, config, locked, handle.tensorboard)
     except (OSError, wandb.errors.Error) as error:
         raise ConnectionError(str(error)) from error

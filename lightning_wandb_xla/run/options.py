@@ -4,6 +4,7 @@ import difflib
 import functools
 import inspect
 import os
+from collections.abc import Iterable
 from typing import Any
 
 from lightning_wandb_xla import nested
@@ -39,7 +40,10 @@ def checked(given: dict[str, Any]) -> dict[str, Any]:
     for name in init.keys() & {"id", "name", "project", "entity", "group", "job_type", "notes"}:
         init[name] = str(init[name])
     if "tags" in init:
-        init["tags"] = [str(tag) for tag in ([init["tags"]] if isinstance(init["tags"], str | int) else init["tags"])]
+        tags = [init["tags"]] if isinstance(init["tags"], str | int) else init["tags"]
+        if not isinstance(tags, Iterable):
+            raise ValueError(f"tags cannot be {tags!r}. Give one tag as text, or a list of them.")
+        init["tags"] = [str(tag) for tag in tags]
     if "dir" in init:
         init["dir"] = local_folder(os.fspath(init["dir"]))
     if "config" in init:

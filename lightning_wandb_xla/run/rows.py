@@ -2,12 +2,13 @@
 
 import collections
 import enum
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-#: The x-axis, as in the stock logger.
-STEP = "trainer/global_step"
+from lightning_wandb_xla.upstream.lightning_metrics import step_key
+
 #: Values that cannot change, and that wandb takes as they are.
 PLAIN = frozenset((float, int, bool, str, type(None)))
 _MOST_SEPARATE, _MOST_MERGING = 10_000, 20
@@ -28,6 +29,15 @@ class Row:
     step: int | None = None
     commit: bool | None = None
     kind: RowKind = RowKind.USER
+    #: With ``per_core``, the calling core's own values.
+    own: dict[str, Any] | None = None
+
+    @classmethod
+    def of_user(cls, data: Mapping[str, Any], step: Any, commit: bool | None) -> "Row":
+        """Make one from the arguments of ``run.log``."""
+        if not isinstance(data, Mapping):
+            raise TypeError("wandb.log must be passed a dictionary")
+        return cls(dict(data), None if step is None else operator.index(step), commit)
 
 
 class History:
@@ -85,14 +95,14 @@ class History:
         if row.step is not None:
             self._numbered_for = _UNNUMBERED_ROWS
         if self._merging and self._may_take_steps():
-            is_same_step = STEP not in self._merging[-1] or self._merging[-1][STEP] == data.get(STEP)
+            is_same_step = step_key() not in self._merging[-1] or self._merging[-1][step_key()] == data.get(step_key())
             self._write_alone(self._merging, keep=int(is_same_step))
         if self._merging:
             data = self._merged(data)
-        if STEP in row.data:
-            self._user_axis = row.data[STEP]
+        if step_key() in row.data:
+            self._user_axis = row.data[step_key()]
         elif self._has_axis_moved and self._user_axis is not None:
-            data.setdefault(STEP, self._user_axis)  # wandb would fill in the step of our last row
+            data.setdefault(step_key(), self._user_axis)  # wandb would fill in the step of our last row
         self._has_axis_moved = False
         self._is_open = row.commit is False or (row.commit is None and row.step is not None)
         if row.step is None and not self._is_open:
@@ -112,13 +122,13 @@ class History:
         """All but the last ``keep``."""
         while len(rows) > keep:
             data = rows.popleft()
-            self._has_axis_moved |= STEP in data and data[STEP] != self._user_axis
+            self._has_axis_moved |= step_key() in data and data[step_key()] != self._user_axis
             self._write(data, None, None)
 
 
 def _share_values(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    return bool(first.keys() & second.keys() - {STEP, "_timestamp"})
+    return bool(first.keys() & second.keys() - {step_key(), "_timestamp"})
 
 
 def _fit_together(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    return first.get(STEP) == second.get(STEP) and not _share_values(first, second)
+    return first.get(step_key()) == second.get(step_key()) and not _share_values(first, second)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from lightning_wandb_xla import deadline
+from lightning_wandb_xla import deadline, notices
 
 LIMIT = 10_000
 #: How long a caller waits while no job ends.
@@ -98,6 +98,7 @@ class Sender:
             try:
                 job()
             except Exception as error:
+                notices.log.error("Could not send a row", exc_info=error)
                 self._lose(f"of a {type(error).__name__} ({error})", 0 if self._is_closed else rows)
             del job  # it may hold a large value
             with self._progress:

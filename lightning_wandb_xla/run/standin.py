@@ -1,5 +1,5 @@
 """Only for the pickles of format 1, which name this module. Nothing in the package imports it."""
 
-from lightning_wandb_xla.session.format1 import Journal, StandIn
+from lightning_wandb_xla.compat.format1 import Journal, StandIn
 
 __all__ = ["Journal", "StandIn"]

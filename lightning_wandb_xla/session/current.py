@@ -1,132 +1,128 @@
-"""Which session ``wandb.run``, ``wandb.log`` and the other globals stand for, and which gets the console.
+"""Makes ``wandb.run``, ``wandb.log``, ``wandb.init`` and the console follow the current logger.
 
-It is the one that the calling thread last constructed or began a stage with, so that trials on threads each have their
-own. A run that the user started and that no logger has adopted is left exactly as wandb has it.
-
-The caller holds the process's lock.
+A run that the script started, and that no logger has adopted, is left exactly as wandb has it.
 """
 
-import functools
 import inspect
-import threading
-import weakref
 from typing import Any
 
 from lightning_wandb_xla.notices import warn
 from lightning_wandb_xla.ranks import cores
 from lightning_wandb_xla.run import ending, options
-from lightning_wandb_xla.session.session import Session
+from lightning_wandb_xla.session import closer, opener, writer
+from lightning_wandb_xla.session.context import Context
+from lightning_wandb_xla.session.registry import registry
+from lightning_wandb_xla.session.role import Role
 from lightning_wandb_xla.session.state import Ender, Phase
 from lightning_wandb_xla.upstream import patches, python, wandb_globals, wandb_service
 
-#: What each thread has chosen. None once that has finished.
-_choices: weakref.WeakKeyDictionary[threading.Thread, Session | None] = weakref.WeakKeyDictionary()
-#: The last choice of any thread, and that thread.
-_latest: tuple[Session, threading.Thread] | None = None
+
+def choose(context: Context, for_process: bool = True) -> None:
+    """Make it the calling thread's current logger, and with ``for_process``, that of threads which have none."""
+    with registry.lock:
+        registry.choose(context, for_process)
+        follow()
 
 
-def latest() -> Session | None:
-    return _latest and _latest[0]
+def offer(context: Context) -> None:
+    """Choose a logger that is constructed or unpickled, unless that happens in the middle of a stage."""
+    with registry.lock:
+        if not registry.is_in_stage():
+            choose(context, for_process=not registry.stage_depths)
 
 
-def of_this_thread() -> Session | None:
-    """A thread whose own run has ended does not get that of another thread, while that is alive to use it."""
-    thread, last = threading.current_thread(), _latest
-    if (mine := _choices.get(thread)) is not None:
-        return mine
-    return None if last is None or (thread in _choices and last[1].is_alive()) else last[0]
+def follow() -> None:
+    """Bring the console and wandb's globals in line with the registry, whose lock the caller holds."""
+    latest, wanted = registry.latest(), _is_first_core if python.in_child() else None
+    for context in sorted(registry.active, key=lambda context: context is latest):
+        if (connection := context.connection) is not None:
+            connection.capture_console(context is latest, wanted)
+    set_globals()
 
 
-def is_another_threads(session: Session) -> bool:
-    """If so, that thread can still write to it through ``wandb.log``."""
-    others = [thread for thread in threading.enumerate() if thread is not threading.current_thread()]
-    return any(_choices.get(thread) is session for thread in others)
-
-
-def choose(sessions: list[Session], session: Session, for_process: bool = True) -> None:
-    global _latest
-    _choices[threading.current_thread()] = session
-    if for_process:
-        _latest = session, threading.current_thread()
-    update(sessions, session)
-
-
-def update(sessions: list[Session], changed: Session) -> None:
-    global _latest
-    if changed.state.phase is Phase.FINISHED:
-        _latest = None if latest() is changed else _latest
-        _choices.update({thread: None for thread, session in list(_choices.items()) if session is changed})
-    wanted = _is_first_core if python.in_child() else None
-    for session in sorted(sessions, key=lambda session: session is latest()):
-        if (connection := session.connection) is not None:
-            connection.capture_console(session is latest(), wanted)
-    _route(sessions)
-
-
-def _route(sessions: list[Session]) -> None:
+def set_globals() -> None:
     theirs = wandb_globals.own_run()
-    if sessions and (theirs is None or any(session.holds(theirs) for session in sessions)):
-        wandb_globals.take(_answer)
+    if not registry.active:
+        return wandb_globals.give_back()
+    patches.INIT.wrap(_init)
+    patches.TEARDOWN.wrap(_teardown)
+    if theirs is None and (run := _run_for_all_callers()) is not None:
+        return wandb_globals.point_at(run)
+    if theirs is None and registry.latest() is None and registry.is_same_for_all_threads():
+        return wandb_globals.give_back()  # no logger is current, as while the first one's constructor runs
+    if theirs is None or any(_holds(context, theirs) for context in registry.active):
+        wandb_globals.answer_with(_answer)
     else:
         wandb_globals.give_back()
-    if sessions:
-        wandb_globals.on_reset(functools.partial(_route, sessions))
-        patches.INIT.wrap(functools.partial(_init, sessions))
-        patches.TEARDOWN.wrap(functools.partial(_teardown, sessions))
+    wandb_globals.on_reset(set_globals)
+
+
+def _run_for_all_callers() -> Any:
+    """Return the run if every caller in this process is to get the same one. Plain globals will do then."""
+    context = registry.latest()
+    if context is None or python.in_child() or not registry.is_same_for_all_threads():
+        return None
+    connection = context.channel.connection
+    if connection is None or context.channel.is_companion:
+        return None
+    return connection.run if context.role() in (Role.WRITER, Role.TOO_LATE) else None
+
+
+def _holds(context: Context, run: Any) -> bool:
+    return context.channel.connection is not None and context.channel.connection.run is run
 
 
 def _is_first_core() -> bool:
-    core = cores.thread_core()
-    return core is None or core.ordinal == 0
+    return cores.thread_ordinal() == 0
 
 
-def _answer(name: str, own: Any) -> Any:
-    session = of_this_thread()
-    if session is None or wandb_globals.is_opening():
-        return own
-    is_core = session.core() is not None
+def _answer(name: str, wandbs_own: Any) -> Any:
+    """Return what ``wandb.<name>`` is for the calling thread."""
+    context = registry.current()
+    if context is None or wandb_globals.is_opening():
+        return wandbs_own
+    is_core = context.core() is not None
     # Reading a global must not make a forked child attach, or a launcher create.
-    may_open = (is_core or session.state.ends_here or session.connection) and session.state.phase is not Phase.SET_ASIDE
-    run = session.run(create=is_core and name != "run") if may_open else None
-    return run if name == "run" else getattr(run or session.stand_in, name)
+    may_attach = is_core or context.state.ends_here or context.connection is not None
+    run = None
+    if may_attach and context.state.phase is not Phase.SET_ASIDE:
+        run = opener.live_run(context, create=is_core and name != "run")
+    return run if name == "run" else getattr(run or context.stand_in, name)
 
 
-def _init(sessions: list[Session], original: Any, *args: Any, **kwargs: Any) -> Any:
+def _init(original: Any, *args: Any, **kwargs: Any) -> Any:
     """The stock logger would adopt a run that the script starts before the logger is used. Ours becomes that run."""
     if wandb_globals.is_opening():
         return original(*args, **kwargs)
-    given = {
-        name: value for name, value in zip(options.known_names(), args, strict=False) if value is not None
-    } | kwargs
-    session = of_this_thread()
-    is_another = "create_new" in (
-        given.get("reinit"),
-        options.setting(given, "reinit"),
-        wandb_service.settings().reinit,
-    )
-    is_ours = session is not None and session.state.ender is not Ender.USER and session.connection is not None
-    if session is not None and is_ours and not is_another and not session.is_used and (run := session.run()):
+    positional = {name: value for name, value in zip(options.known_names(), args, strict=False) if value is not None}
+    given, context = positional | kwargs, registry.current()
+    reinit = (given.get("reinit"), options.setting(given, "reinit"), wandb_service.settings().reinit)
+    ours = [one for one in list(registry.active) if one.connection and one.state.ender is not Ender.USER]
+    if "create_new" in reinit:
+        pass
+    elif context is None or context not in ours:
+        # wandb would hand out an earlier logger's run, which was left open for later rows.
+        for idle in (one for one in ours if one.state.is_used and one.state.ends_here and one is not registry.latest()):
+            closer.set_aside(idle)
+    elif not context.state.is_used and (run := opener.live_run(context)):
         inspect.signature(original).bind(*args, **kwargs)
-        session.change(options.checked(given), "wandb.init()")
-        return session.experiment() and run
-    ours = [one for one in list(sessions) if one.connection and one.state.ender is not Ender.USER]
-    if (
-        not is_another and not is_ours
-    ):  # wandb would hand out an earlier logger's run, which was left open for later rows
-        for idle in (one for one in ours if one.is_used and one.state.ends_here and one is not latest()):
-            idle.end(None, for_now=True)
+        writer.update_arguments(context, options.checked(given), "wandb.init()")
+        context.mark_used()
+        return run
     run = original(*args, **kwargs)
     cure = "Call wandb.init() before the logger is first used."
-    if given and any(one.holds(run) for one in ours):
+    if given and any(_holds(one, run) for one in ours):
         warn(f"wandb.init() returned the run that the logger had already created, and ignored its arguments. {cure}")
-    elif session in ours and session is not None and session.state.is_over:
+    elif context is not None and context in ours and context.state.is_over:
         warn(f"wandb.init() finished the run that the logger had created, so the logger now records nothing. {cure}")
+    with registry.lock:
+        set_globals()
     return run
 
 
-def _teardown(sessions: list[Session], original: Any, exit_code: int | None = None) -> None:
-    for session in list(sessions):
-        if session.connection:
-            session.finish(exit_code)
-    ending.drop_abandoned()
+def _teardown(original: Any, exit_code: int | None = None) -> None:
+    for context in list(registry.active):
+        if context.connection:
+            closer.finish(context, exit_code)
+    ending.drop_abandoned(exit_code)
     original(exit_code)

@@ -1,30 +1,77 @@
 """What happens to a run as a stage (``fit``, ``test``, a Fabric launch) begins and ends."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 
-from lightning_wandb_xla.job import failures, folder, sharing, signals
+from lightning_wandb_xla.job import construction, failures, folder, notes, sharing, signals
 from lightning_wandb_xla.job.handle import Details, Handle
 from lightning_wandb_xla.job.sharing import Message
-from lightning_wandb_xla.ranks import cores, hosts
-from lightning_wandb_xla.ranks.cores import Core
+from lightning_wandb_xla.ranks import binding, cores, hosts
+from lightning_wandb_xla.ranks.cores import ONLY_CORE, Core
 from lightning_wandb_xla.run import opening
-from lightning_wandb_xla.session import process
-from lightning_wandb_xla.session.session import Session
-from lightning_wandb_xla.session.state import Event, Writer
+from lightning_wandb_xla.run.buffer import Buffer
+from lightning_wandb_xla.session import closer, current, opener, writer
+from lightning_wandb_xla.session.context import Context
+from lightning_wandb_xla.session.registry import registry
+from lightning_wandb_xla.session.state import Ender, Event, Writer
 from lightning_wandb_xla.upstream import python, wandb_service
+
+#: How many runs stay open once later loggers have taken their place. Each costs threads and file descriptors.
+MOST_IDLE = 10
+
+
+def set_aside_oldest(keep: list[Context]) -> None:
+    """Set aside the idle runs beyond ``MOST_IDLE``, as a later logger takes over."""
+    idle = [context for context in list(registry.active) if context not in keep and _is_idle(context)]
+    for context in idle[: max(0, len(idle) - MOST_IDLE)]:
+        closer.on_core_exit(context, None)
+        closer.set_aside(context)
+
+
+def _is_idle(context: Context) -> bool:
+    is_ours = context.state.ender is Ender.THIS_PROCESS and context.connection is not None
+    has_sibling = bool(context.joined) and cores.thread_core() is not None
+    return is_ours and context.state.is_used and not context.state.users and not has_sibling
 
 
 @contextlib.contextmanager
-def in_launcher(sessions: list[Session], workers: str | None, trains: bool) -> Iterator[None]:
+def _in_stage(contexts: list[Context]) -> Iterator[None]:
+    """Make the first of them current from now on, or else until the stage around this one goes on."""
+    thread, depths = threading.get_ident(), registry.stage_depths
+    outer = registry.current() if registry.is_in_stage() else None
+    with contextlib.ExitStack() as uses:
+        for context in contexts:
+            uses.enter_context(writer.in_use(context))
+            opener.reopen_at_next_use(context)
+            context.on_change(context)
+        if not contexts[0].state.is_over:
+            current.choose(contexts[0])
+        depths[thread] = depths.get(thread, 0) + 1
+        try:
+            yield
+        finally:
+            if (depth := depths.pop(thread, 0)) > 1:
+                depths[thread] = depth - 1
+            for context in contexts:
+                context.mark_used()
+            if outer is not None and not outer.state.is_over:
+                current.choose(outer)
+
+
+# In the launcher
+
+
+@contextlib.contextmanager
+def in_launcher(contexts: list[Context], workers: str | None, trains: bool) -> Iterator[None]:
     """``workers`` is ``"xla"`` or ``"spawn"`` if the cores are other processes, and None if this one is a core."""
     error = None
-    with process.stage(sessions):
+    with _in_stage(contexts):
         if trains:
-            process.set_aside_idle(keep=sessions)
-        for session in sessions:
-            if not session.state.is_over:
-                _begin(session, workers)
+            set_aside_oldest(keep=contexts)
+        for context in contexts:
+            if not context.state.is_over:
+                _begin(context, has_workers=workers is not None)
         try:
             with signals.interrupt_stops_workers() if workers == "xla" else contextlib.nullcontext():
                 yield
@@ -32,51 +79,50 @@ def in_launcher(sessions: list[Session], workers: str | None, trains: bool) -> I
             error = caught
             raise
         finally:
-            for session in sessions:
-                if not session.state.is_over:
-                    with session.once.trying("record how the stage ended"):
-                        _end(session, workers, error)
+            for context in contexts:
+                if not context.state.is_over:
+                    with context.once.trying("record how the stage ended"):
+                        _end(context, workers is not None, error)
 
 
-def _begin(session: Session, workers: str | None) -> None:
-    if workers:
-        session.callers.told(None)  # an earlier stage ran in this process
-    if session.state.ends_here:
-        failures.clear(session.folder)
-        if workers:
-            session.folder.remove(*session.folder.read_all("watch-"))
+def _begin(context: Context, has_workers: bool) -> None:
+    if has_workers:
+        context.strategy_core = None  # an earlier stage ran in this process
+    if context.state.ends_here:
+        failures.clear(context.folder)
+        if has_workers:
+            context.folder.remove(*context.folder.read_all(notes.WATCHES.each))
         wandb_service.forget_exit_code()  # Lightning calls sys.exit(1) on Ctrl-C, and the script has caught that
-    if session.connection is not None:
-        with session.once.trying("tell the other ranks of the run"):
-            session.parts.show_failures()
-            session.parts.flush()
-            session.publish()
-    elif workers and session.handle(wait=False) is None:
-        if run := opening.users_run(session.plan.init):
-            session.open(adopt=run)
+    context.features.each(lambda feature: feature.on_stage_start())
+    if context.connection is not None:
+        context.channel.flush()
+        opener.publish(context)
+    elif has_workers and context.learn_handle() is None:
+        if run := opening.users_run(context.plan.init):
+            opener.open_run(context, adopt=run)
         else:
-            session.prepare()
+            opener.prepare_for_worker(context)
 
 
-def _end(session: Session, workers: str | None, error: BaseException | None) -> None:
-    if workers:
+def _end(context: Context, had_workers: bool, error: BaseException | None) -> None:
+    if had_workers:
         if error is not None and failures.is_failure(error):
-            failures.post(session.folder, None, error)
-        if session.open_if_created() is None and hosts.may_have_peers():
-            session.apply(Event.OTHER_WRITES)
-            session.drop_buffer()
-        session.parts.upload_checkpoints(final=True)
-        if error is None:
-            session.parts.pending_keys.check(all_have_left=True)
-    elif error is not None and not session.callers.joined and not failures.found(session.folder):
-        session.leave(error)  # it failed before it became a core
-    session.parts.show_failures()
+            failures.post(context.folder, None, error)
+        if opener.open_if_created(context) is None and hosts.may_have_peers():
+            context.apply(Event.OTHER_WRITES)
+            context.buffer = Buffer()
+    elif error is not None and not context.joined and not failures.found(context.folder):
+        closer.on_core_exit(context, error)  # it failed before it became a core
+    context.features.each(lambda feature: feature.on_stage_end(had_workers))
+
+
+# In each core
 
 
 @contextlib.contextmanager
-def in_core(sessions: list[Session]) -> Iterator[None]:
+def in_core(contexts: list[Context]) -> Iterator[None]:
     error = None
-    with process.stage(sessions):
+    with _in_stage(contexts):
         try:
             yield
         except BaseException as caught:
@@ -84,80 +130,113 @@ def in_core(sessions: list[Session]) -> Iterator[None]:
             raise
         finally:
             if cores.thread_core() is None:  # a PJRT thread leaves later, after its launcher's last sync
-                core = sessions[0].core()
+                core = contexts[0].core()
                 if error and failures.is_failure(error) and core and core.world != 1 and python.in_child():
                     failures.announce(core.ordinal, error)
-                for session in sessions:
-                    if not session.state.is_over:
-                        session.leave(error)
+                for context in contexts:
+                    if not context.state.is_over:
+                        closer.on_core_exit(context, error)
 
 
-def join(session: Session, core: Core, tell_all_hosts: bool) -> None:
-    """A strategy has said which core this is. The writer opens the run, and every core learns of it or of its error."""
-    _take_rank(session, core)
-    error, features = None, session.plan.features
+def start_thread() -> None:
+    """Have a PJRT thread join each logger that its process has received, before the script's function runs."""
+    for context in list(registry.active):
+        if context in registry.received:
+            binding.bind()
+            opener.open_for_writer(context, create=False)
+            _start_features(context)
+
+
+def join_alone(context: Context) -> None:
+    """Begin to work as a core, with no word from a strategy and none to the other cores."""
+    opener.publish(context)  # a process group may be younger than the run
+    _start_features(context)
+
+
+def _start_features(context: Context) -> None:
+    for other in list(registry.active):
+        if other is not context and not other.state.users:
+            other.features.each(lambda feature: feature.on_core_switch())
+    if not context.state.is_over:
+        context.features.each(lambda feature: feature.on_core_start(context.core() or ONLY_CORE))
+
+
+def join(context: Context, core: Core, tell_all_hosts: bool) -> None:
+    """Take the rank that a strategy gives. The writer opens the run, and every core learns of it or of its error."""
+    if cores.thread_core() is None:
+        _set_strategy_rank(context, core)
+    error, options = None, context.plan.options
     try:
-        if session.writer() is None and session.state.is_over and session.mock is None and core.ordinal == 0:
-            session.once(
-                "finished", "This logger's run has been finished, so it records nothing. Construct a new logger."
-            )
+        opener.open_for_writer(context)
     except Exception as caught:
         error = caught
+    if error is None and context.state.is_over and context.state.mock is None and core.ordinal == 0:
+        context.once("finished", "This logger's run has been finished, so it records nothing. Construct a new logger.")
     is_threaded = cores.thread_core() is not None
-    is_known = is_threaded and session.state.predates_workers and not cores.on_several_hosts(core)
+    is_known = is_threaded and context.state.predates_workers and not cores.on_several_hosts(core)
     if core.world != 1 and not is_known:  # even if the run has been finished, which the other ranks may not know
-        is_wanted = tell_all_hosts or features.per_core or features.monitors or not is_threaded
-        message = sharing.exchange(_message(session, core, is_wanted, error), core)
+        is_wanted = tell_all_hosts or options.per_core or options.monitors or not is_threaded
+        message = sharing.exchange(_message(context, core, is_wanted, error), core)
         if message.error and error is None:
             raise RuntimeError(f"Rank 0 could not open the W&B run: {message.error}")
         if message.handle and core.ordinal != 0:
-            _follow(session, core, message)
+            _follow_writer(context, core, message)
     if error is not None:
         raise error
-    process.monitor(session)
+    _start_features(context)
 
 
-def _take_rank(session: Session, core: Core) -> None:
-    if cores.thread_core() is None:
-        if core.world == 1 and session.state.writer is Writer.ANOTHER_PROCESS:  # a lone stage after a distributed one
-            core = core._replace(ordinal=session.callers.strategy_core.ordinal if session.callers.strategy_core else 1)
-        elif core.world == 1 and session.callers.construction is not None and not session.callers.construction.is_first:
-            session.split_off()
-        session.callers.told(core)
-        session.apply(Event.OTHER_WRITES if core.ordinal else Event.WRITES)
+def _set_strategy_rank(context: Context, core: Core) -> None:
+    if core.world == 1 and context.state.writer is Writer.ANOTHER_PROCESS:  # a lone stage after a distributed one
+        core = core._replace(ordinal=context.strategy_core.ordinal if context.strategy_core else 1)
+    elif core.world == 1 and context.construction is not None and not context.construction.is_first:
+        _become_standalone_job(context, context.construction.number)
+    context.strategy_core = core
+    context.apply(Event.OTHER_WRITES if core.ordinal else Event.WRITES)
 
 
-def _message(session: Session, core: Core, is_wanted: bool, error: Exception | None) -> Message:
+def _become_standalone_job(context: Context, number: int) -> None:
+    """Leave the job that this process seemed part of, which must not take its exit for a core's death."""
+    context.depart(*context.joined)
+    context.construction = construction.as_standalone_job(number)
+    context.key = context.construction.key
+    context.folder.move(folder.path_for(context.key))
+    context.directory.withdraw()
+    context.apply(Event.SPLIT_OFF)
+
+
+def _message(context: Context, core: Core, is_wanted: bool, error: Exception | None) -> Message:
     if error is not None:
         return Message(error=failures.summary(error))
-    if core.ordinal != 0 or not is_wanted or (handle := session.handle(wait=False)) is None:
+    if core.ordinal != 0 or not is_wanted or (handle := context.learn_handle()) is None:
         return Message()
-    return Message(handle, session.details(), str(session.folder.path), core.host)
+    return Message(handle, context.details(), str(context.folder.path), core.host)
 
 
-def _follow(session: Session, core: Core, message: Message) -> None:
-    handle, details = Handle(*message.handle), message.details and Details(*message.details)
+def _follow_writer(context: Context, core: Core, message: Message) -> None:
+    handle = Handle(*message.handle)
+    details = Details(*message.details) if message.details else None
     is_writers_host = message.host == core.host
-    if session.connection is None:
-        session.apply(Event.LEARNED, handle)
-        session.directory.learn(details)
-        if session.callers.construction is not None:
-            key = message.folder.rpartition("/")[2]
-            _move(
-                session, message.folder if is_writers_host else folder.path_for(f"{key}-host{core.host}"), core, message
-            )
+    if context.connection is None:
+        context.apply(Event.LEARNED, handle=handle)
+        context.directory.learn(details)
+        if context.construction is not None:
+            _move_to_hosts_folder(context, core, message)
         if not is_writers_host and details:
-            session.directory.pass_on(handle, details)
-    if session.plan.features.has_companions and not is_writers_host and core.local == 0 and not session.state.is_over:
-        with session.once.trying("open this host's own run"):
-            session.open_companion(core.host)
+            context.directory.pass_on(handle, details)
+    if context.plan.options.has_companions and not is_writers_host and core.local == 0 and not context.state.is_over:
+        with context.once.trying("open this host's own run"):
+            opener.open_companion(context, core.host)
 
 
-def _move(session: Session, path: str, core: Core, message: Message) -> None:
+def _move_to_hosts_folder(context: Context, core: Core, message: Message) -> None:
     """Ranks that were started from outside, by torchrun or SLURM, each have a folder of their own until now."""
-    if str(session.folder.path) != path:
-        session.leave(None)
-        session.folder.move(path)
-        session.folder.create()
-        session.apply(Event.CLAIMED if core.local == 0 and core.host != message.host else Event.HANDED_OVER)
-        session.role()  # to join it there
+    path, is_writers_host = message.folder, message.host == core.host
+    if not is_writers_host:
+        path = folder.path_for(f"{message.folder.rpartition('/')[2]}-host{core.host}")
+    if str(context.folder.path) != path:
+        closer.on_core_exit(context, None)
+        context.folder.move(path)
+        context.folder.create()
+        context.apply(Event.CLAIMED if core.local == 0 and not is_writers_host else Event.HANDED_OVER)
+        context.enter()

@@ -16,7 +16,8 @@ processes only hand over their rows. It does so on the first of these:
          ^                     |
          +----- SET_ASIDE <----+
 
-A run is set aside when later loggers have taken its place. It is finished on W&B, and opened again by the next write.
+A run is set aside once more than ten later loggers have taken its place. It is finished on W&B, and opened again by the
+next write.
 """
 
 import enum
@@ -48,6 +49,25 @@ class State(NamedTuple):
     handle: Handle | None = None
     #: The run existed before any worker did, so every core has its handle without being told.
     predates_workers: bool = False
+    is_opening: bool = False
+    #: Whether the stock logger would have created its run by now.
+    is_used: bool = False
+    #: How many stages and writes are in progress.
+    users: int = 0
+    #: What ``finish`` was given, by a core that could not end the run yet.
+    postponed_exit_code: int | None = None
+    is_exiting: bool = False
+    #: What a test's replacement for ``wandb.init`` gave in place of a run.
+    mock: Any = None
+
+    @property
+    def is_created(self) -> bool:
+        return self.phase is not Phase.NOT_CREATED
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether the run has been finished on W&B, for good or for now."""
+        return self.is_over or self.phase is Phase.SET_ASIDE
 
     @property
     def is_over(self) -> bool:
@@ -59,11 +79,14 @@ class State(NamedTuple):
 
 
 class Event(enum.Enum):
+    OPENING_BEGAN = "a thread is about to create the run, or to attach to it"
+    OPENING_ENDED = "it has succeeded or failed"
     OPENED = "this process has created the run, or attached to it"
     ADOPTED = "this process has taken the user's own run"
     LEARNED = "another process has opened the run"
     OPENED_BEFORE_LAUNCH = "the constructor has opened the run, in a process that is no core"
     END_BEGAN = "the process that ends the run has begun to"
+    SETTING_ASIDE_BEGAN = "it would set the run aside, unless that is in use"
     ENDED = "it has finished the run for good"
     SET_ASIDE = "it has finished the run for now"
     REOPENED = "a run that was set aside is needed again"
@@ -75,6 +98,11 @@ class Event(enum.Enum):
     WRITES = "no other process will write"
     MAY_HAVE_PEERS = "another launcher may be about to create the run"
     OTHER_WRITES = "another process writes"
+    USED = "the script has used the logger"
+    USE_BEGAN = "a stage or a write has begun"
+    USE_ENDED = "it has ended"
+    FINISH_POSTPONED = "finish() has to wait for the process's exit"
+    EXIT_BEGAN = "this process is exiting, and no core may join any more"
 
 
 _NEW, _OPEN, _ENDING, _ASIDE, _FINISHED = list(Phase)
@@ -82,11 +110,14 @@ _ANY = {phase: phase for phase in Phase}
 
 #: For each event: the phase that each possible phase leads to, and what else changes.
 TABLE: dict[Event, tuple[dict[Phase, Phase], dict[str, Any]]] = {
+    Event.OPENING_BEGAN: (_ANY, {"is_opening": True}),
+    Event.OPENING_ENDED: (_ANY, {"is_opening": False}),
     Event.OPENED: ({_NEW: _OPEN, _OPEN: _OPEN}, {}),  # already open if we attach
     Event.ADOPTED: ({_NEW: _OPEN}, {"ender": Ender.USER}),
     Event.LEARNED: ({**_ANY, _NEW: _OPEN}, {}),  # a rank may hear of a run that it has already left
     Event.OPENED_BEFORE_LAUNCH: (_ANY, {"predates_workers": True}),
     Event.END_BEGAN: ({_NEW: _ENDING, _OPEN: _ENDING, _ASIDE: _ENDING}, {}),
+    Event.SETTING_ASIDE_BEGAN: ({_OPEN: _ENDING}, {}),
     Event.ENDED: ({_ENDING: _FINISHED}, {}),
     Event.SET_ASIDE: ({_ENDING: _ASIDE}, {}),
     Event.REOPENED: ({_ASIDE: _NEW}, {"handle": None, "predates_workers": False}),
@@ -96,27 +127,37 @@ TABLE: dict[Event, tuple[dict[Phase, Phase], dict[str, Any]]] = {
     # The thread that was ending the run is not in the child, and only the parent may open it again.
     Event.FORKED: (
         {**_ANY, _ENDING: _FINISHED, _ASIDE: _FINISHED},
-        {"ender": Ender.ANOTHER_PROCESS, "writer": Writer.THIS_PROCESS},
+        {"ender": Ender.ANOTHER_PROCESS, "writer": Writer.THIS_PROCESS, "users": 0}
+        | {"is_opening": False, "is_exiting": False, "postponed_exit_code": None},
     ),
     Event.SPLIT_OFF: ({**_ANY, _OPEN: _NEW}, {"ender": Ender.THIS_PROCESS, "handle": None}),
     Event.WRITES: (_ANY, {"writer": Writer.THIS_PROCESS}),
     Event.MAY_HAVE_PEERS: (_ANY, {"writer": Writer.UNKNOWN}),
     Event.OTHER_WRITES: (_ANY, {"writer": Writer.ANOTHER_PROCESS}),
+    Event.USED: (_ANY, {"is_used": True}),
+    Event.USE_BEGAN: (_ANY, {}),
+    Event.USE_ENDED: (_ANY, {}),
+    Event.FINISH_POSTPONED: (_ANY, {}),
+    Event.EXIT_BEGAN: (_ANY, {"is_exiting": True}),
 }
 
 
-def after(state: State, event: Event, handle: Handle | None = None) -> State:
-    """``handle`` comes with the events that bring news of the run."""
+def after(state: State, event: Event, **news: Any) -> State:
+    """Return the next state. ``news`` are the fields whose values come with the event, such as ``handle``."""
     phases, changes = TABLE[event]
-    if state.phase not in phases or (event is Event.END_BEGAN and not state.ends_here):
+    begins_to_end = event is Event.END_BEGAN or event is Event.SETTING_ASIDE_BEGAN
+    if state.phase not in phases or (begins_to_end and not state.ends_here):
         raise AssertionError(f"A bug in lightning_wandb_xla: {event.name} cannot follow {state}.")
-    return state._replace(**{"phase": phases[state.phase], "handle": handle or state.handle, **changes})
+    if event is Event.SETTING_ASIDE_BEGAN and state.users:
+        return state
+    users = max(0, state.users + (event is Event.USE_BEGAN) - (event is Event.USE_ENDED))
+    return state._replace(**{"phase": phases[state.phase], "users": users, **news, **changes})
 
 
 def exit_code(asked: int | None, has_failed: bool) -> int:
-    """``asked`` is from ``finish(exit_code)``, or 143 after SIGTERM, or for the last run that the script
-    worked on, the script's own exit code if that is not 0.
+    """Return the run's exit code: the one that was asked for, or else 1 after a failure.
 
+    ``asked`` is from ``finish(exit_code)``, or 143 after SIGTERM, or the script's own exit code if that is not 0.
     ``has_failed``: in the last stage, a core or the launcher raised or was killed, even if the script caught that.
     """
     return int(has_failed) if asked is None else asked

@@ -124,6 +124,11 @@ class Backend:
         run.fields.update({key: value for key, value in variables.items() if value not in (None, "")})
         return {"upsertBucket": {"inserted": new, "bucket": self._bucket(name)}}
 
+    def RunLabels(self, variables: Json) -> Json:
+        fields = self._runs[variables["name"]].fields
+        found = {name: fields.get(name) for name in ("displayName", "tags", "notes")}
+        return {"project": {"run": {**found, "group": fields.get("groupName")}}}
+
     def RunStoppedStatus(self, variables: Json) -> Json:
         return {"project": {"run": {"stopped": False}}}
 

@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.testing.check import STEPS, WATCH_FREQ, tag
-from lightning_wandb_xla.upstream import lightning, xla_graphs
+from lightning_wandb_xla.testing.upstream import xla_graphs
+from lightning_wandb_xla.upstream import lightning
 
 
 class Model(L.LightningModule):
@@ -30,8 +31,9 @@ class Model(L.LightningModule):
         # XLA would compile a plain 0 or 1 into the graph, and the cores' graphs would differ.
         tags = torch.tensor([tag(self.global_step, self.global_rank)]).to(self.device)
         self.log("tag", loss * 0 + tags[0])
-        self.loggers[0].log_metrics({"count": self.count}, self.global_step)
-        self.get_buffer("count").data.add_(2)  # the step's sync reuses the buffer that was logged
+        count: Any = self.get_buffer("count")
+        self.loggers[0].log_metrics({"count": count}, self.global_step)
+        count.data.add_(2)  # the step's sync reuses the buffer that was logged
         return loss
 
     def on_train_epoch_start(self) -> None:

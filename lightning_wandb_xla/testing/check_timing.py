@@ -1,5 +1,6 @@
 """The job with which ``check`` times a step on every core, with logging and without."""
 
+import functools
 import json
 import statistics
 import sys
@@ -43,7 +44,7 @@ def measure(fabric: L.Fabric, width: int, folder: Path) -> None:
 def main(hardware: str, folder: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch, XlaSafeWandbLogger(save_dir=scratch) as logger:
         fabric = L.Fabric(accelerator="cpu" if hardware == "cpu" else "tpu", loggers=logger)
-        fabric.launch(measure, WIDTHS[hardware], folder)
+        fabric.launch(functools.partial(measure, width=WIDTHS[hardware], folder=folder))
 
 
 if __name__ == "__main__":

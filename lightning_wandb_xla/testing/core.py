@@ -18,7 +18,8 @@ from torch import Tensor
 from lightning_wandb_xla.testing import diagnosis
 from lightning_wandb_xla.testing.collectives import Collective, CollectiveError
 from lightning_wandb_xla.testing.network import Absent, Farewell, Network
-from lightning_wandb_xla.upstream import xla_events, xla_host_call, xla_tensors
+from lightning_wandb_xla.testing.upstream import xla_events, xla_host_call
+from lightning_wandb_xla.upstream import xla_tensors
 
 _TOKEN: xla_host_call.Spec = ((), torch.int32)
 

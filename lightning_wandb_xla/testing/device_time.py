@@ -5,7 +5,7 @@ import time
 import torch
 from torch import Tensor
 
-from lightning_wandb_xla.upstream import xla_events, xla_host_call
+from lightning_wandb_xla.testing.upstream import xla_events, xla_host_call
 
 
 class Clock:

@@ -23,7 +23,8 @@ from lightning_wandb_xla.testing.core import Core
 from lightning_wandb_xla.testing.device_time import Clock
 from lightning_wandb_xla.testing.machine import TIMEOUT, Machine
 from lightning_wandb_xla.testing.network import Network
-from lightning_wandb_xla.upstream import lightning, xla, xla_collectives, xla_events, xla_host_call, xla_topology
+from lightning_wandb_xla.testing.upstream import xla_collectives, xla_events, xla_host_call, xla_topology
+from lightning_wandb_xla.upstream import lightning, xla
 
 _installed: "Emulator | None" = None
 

@@ -15,7 +15,7 @@ def process_rank() -> Any:
     return getattr(rank_zero_only, "rank", 0)
 
 
-class _Deaf:
+class _IgnoreRankWrites:
     def __setattr__(self, name: str, value: object) -> None:
         pass
 
@@ -25,7 +25,7 @@ def pin_rank(rank: object) -> None:
 
     That write is their modules' only use of the name.
     """
-    patches.RANK_WRITE.replace(lambda original: _Deaf())
+    patches.RANK_WRITE.replace(lambda original: _IgnoreRankWrites())
     rank_zero_only.rank = rank  # type: ignore[attr-defined]
 
 

@@ -1,12 +1,19 @@
 """Private names on the way from ``self.log`` to Lightning's loggers and its progress bar."""
 
+import functools
+import inspect
 import itertools
+import sys
+import types
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from lightning_wandb_xla.upstream import patches, python
+
+_STEP_KEY = "trainer/global_step"
+_FIRST_MARK = -(1 << 80)
 
 
 def connector_of(trainer: Any) -> Any:
@@ -17,16 +24,60 @@ def logging_step(trainer: Any) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
-def take_row(connector: Any, metrics: dict[str, Any], step: Any) -> tuple[dict[str, Any], Any]:
-    """What ``_LoggerConnector.log_metrics`` does before it calls the loggers, less the reads."""
-    connector._logged_metrics.update(metrics)
-    metrics = dict(metrics)
-    if step is None:
-        step = metrics.pop("step", None)
-    if step is None:
-        metrics.setdefault("epoch", connector.trainer.current_epoch)
-        step = logging_step(connector.trainer)
-    return metrics, step
+def step_key() -> str:
+    """Return the key under which the stock logger puts the step: the run's x-axis."""
+    for package in patches.TRAINERS:
+        if stock := getattr(sys.modules.get(f"{package}.loggers.wandb"), "WandbLogger", None):
+            return _step_key_of(stock, stock.log_metrics)
+    return _STEP_KEY
+
+
+@functools.cache
+def _step_key_of(stock: Any, log_metrics: Any) -> str:
+    """Have it log an empty row, as if on rank 0."""
+    try:
+        rows, method = list[dict[str, Any]](), inspect.unwrap(log_metrics)
+        names = {**method.__globals__, "rank_zero_only": types.SimpleNamespace(rank=0)}
+        logger: Any = object.__new__(type("Probe", (stock,), {"experiment": types.SimpleNamespace(log=rows.append)}))
+        logger._prefix, logger._wandb_init = "", {}
+        types.FunctionType(method.__code__, names, None, method.__defaults__, method.__closure__)(logger, {}, 0)
+        ((key,),) = rows
+        return key
+    except Exception:  # a test's mock, or a release that works otherwise
+        return _STEP_KEY
+
+
+class _WithLoggers:
+    """A Trainer that has other loggers."""
+
+    def __init__(self, trainer: Any, loggers: list[Any]) -> None:
+        self._trainer, self.loggers = trainer, loggers
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._trainer, name)
+
+
+def take_row(log_metrics: Any, connector: Any, metrics: dict[str, Any], step: Any) -> tuple[dict[str, Any], Any]:
+    """Return the row and the step that ``_LoggerConnector.log_metrics`` gives the loggers, with no XLA tensor read.
+
+    Lightning itself makes them, from numbers that stand for the tensors.
+    """
+    marks = {key: _FIRST_MARK + i for i, (key, value) in enumerate(metrics.items()) if getattr(value, "is_xla", False)}
+    calls, trainer = [], connector.trainer
+    listener = types.SimpleNamespace(log_metrics=lambda metrics, step: calls.append((metrics, step)), save=lambda: None)
+    connector.trainer = _WithLoggers(trainer, [listener])
+    try:
+        log_metrics(connector, {**metrics, **marks}, step)
+    finally:
+        connector.trainer = trainer
+        connector._logged_metrics.update({key: metrics[key] for key in marks})
+    tensors = {mark: metrics[key] for key, mark in marks.items()}
+
+    def unmarked(value: Any) -> Any:
+        return tensors.get(value, value) if type(value) is int else value
+
+    ((row, step),) = calls
+    return {key: unmarked(value) for key, value in row.items()}, unmarked(step)
 
 
 def is_in_epoch(connector: Any) -> bool:

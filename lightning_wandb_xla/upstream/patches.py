@@ -15,7 +15,7 @@ FABRICS = ("lightning.fabric", "lightning_fabric")
 _LOGGING = "trainer.connectors.logger_connector"
 _CONNECTOR = _in(TRAINERS, f"{_LOGGING}.logger_connector")
 _LOGGER = _in(FABRICS, "loggers.logger")
-_RUN, _SOCKET = ("wandb.sdk.wandb_run",), ("wandb.sdk.interface.interface_sock",)
+_SOCKET = ("wandb.sdk.interface.interface_sock",)
 
 # Lightning. These outlast the run, since a later stage with a finished logger must still agree with the other ranks.
 TRAINER_STAGE = Patch(
@@ -173,12 +173,14 @@ UNSET_GLOBALS = Patch(
 INIT = Patch(("wandb",), "init", Scope.RUN, "A later wandb.init() ignores its arguments, or ends the logger's run.")
 TEARDOWN = Patch(("wandb",), "teardown", Scope.RUN, "It would end the service while rows are on their way.")
 
+SERVICE_EXIT = Patch(
+    ("wandb.sdk.lib.service.service_connection",),
+    "ServiceConnection.teardown",
+    Scope.LOGGER,
+    "A run must end after the script's own exit handlers, and before wandb's.",
+)
+
 # wandb and Python, on the logger's own run and on the console's streams.
-RUN_LOG = Patch(_RUN, "Run.log", Scope.RUN, "Direct rows must keep their place among the logger's.")
-RUN_WATCH = Patch(_RUN, "Run.watch", Scope.RUN, "wandb's own runs graphs on one core alone.")
-RUN_UNWATCH = Patch(_RUN, "Run.unwatch", Scope.RUN, "It would not find what we watch.")
-RUN_FINISH = Patch(_RUN, "Run._finish", Scope.RUN, "A worker that finishes the run hangs the main process.")
-DISABLED_FINISH = Patch(_RUN, "Run.finish", Scope.RUN, "A disabled run ends without telling us.")
 PUBLISH = Patch(
     _SOCKET,
     "InterfaceSock._publish",

@@ -52,13 +52,27 @@ class Patch:
     reason: str
 
     def wrap(self, replacement: Replacement) -> None:
-        """Have the target call ``replacement(original, ...)``. It costs little once it is done."""
+        """Have the target call ``replacement(original, ...)``. It costs little once it is done.
+
+        A call with arguments that the replacement does not take, as a later release may make, is passed on.
+        """
 
         def make(module: str, original: Any) -> Any:
+            signature = inspect.signature(replacement)
+
+            @functools.cache
+            def takes(count: int, *names: str) -> bool:
+                try:
+                    return bool(signature.bind(original, *range(count), **dict.fromkeys(names)))
+                except TypeError:
+                    return False
+
             def call(original: Any, *args: Any, **kwargs: Any) -> Any:
                 # Once undone, a wrapper that someone still holds only passes the call on.
-                active = _applied.get((self, module), (None,))[0] is make
-                return replacement(original, *args, **kwargs) if active else original(*args, **kwargs)
+                is_active = _applied.get((self, module), (None,))[0] is make
+                if is_active and takes(len(args), *kwargs):
+                    return replacement(original, *args, **kwargs)
+                return original(*args, **kwargs)
 
             return wrapped(original, call)
 

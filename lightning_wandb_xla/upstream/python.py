@@ -124,4 +124,16 @@ def fork_in_turn() -> None:
         with _forking:
             return original()
 
-    patches.FORK.wrap(fork)
+    if sys.version_info >= (3, 12):
+        patches.FORK.wrap(fork)
+
+
+def forget_after_fork(objects: dict[Any, Any]) -> None:
+    """Empty it in a forked child, but free nothing: an XLA tensor's destructor needs the parent's locks and device."""
+    kept = []
+
+    def forget() -> None:
+        kept.append(dict(objects))
+        objects.clear()
+
+    os.register_at_fork(after_in_child=forget)

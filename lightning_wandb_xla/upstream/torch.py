@@ -1,14 +1,18 @@
 """Private names of torch."""
 
+import functools
 import os
+import sys
+from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from lightning_wandb_xla.upstream import python
 
+F = TypeVar("F", bound=Callable[..., Any])
 _STORE_PIECE = 4 << 20  # the store refuses a value of 8 MiB
 
 
@@ -57,3 +61,14 @@ def is_sharded(parameter: torch.Tensor) -> bool:
     """Whether this process holds only a part of it: DTensor, FSDP, XLA FSDP or DeepSpeed's ZeRO-3."""
     marks = ("placements", "_is_flat_param", "_fsdp_flattened", "_is_sharded", "ds_id")
     return any(hasattr(parameter, mark) for mark in marks)
+
+
+def not_compiled(function: F) -> F:
+    """Keep ``torch.compile`` from tracing into it. ``torch.compiler.disable`` would import the compiler."""
+    disabled = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return cast(F, call)

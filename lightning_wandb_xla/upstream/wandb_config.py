@@ -14,6 +14,16 @@ def parse(config: Any) -> dict[str, Any]:
     return dict(_sdk.wandb_helper.parse_config(config or {}))
 
 
+def as_stored(config: dict[str, Any]) -> dict[str, Any]:
+    """Convert the values as ``wandb.init`` does. Artifacts stay as they are."""
+    return _sdk.wandb_config.Config()._sanitize_dict(config, allow_val_change=True, ignore_keys=set())
+
+
+def clean_updates(run: Any, clean: Callable[[Any], Any]) -> None:
+    """Have each change go through ``clean``, once wandb has converted it and before wandb logs or sends it."""
+    run._config._set_callback(lambda key=None, val=None, data=None: run._config_callback(key, clean(val), clean(data)))
+
+
 def of_sweep() -> dict[str, Any]:
     path = os.environ.get("WANDB_SWEEP_PARAM_PATH")
     return (_sdk.lib.config_util.dict_from_config_file(path) or {}) if path else {}

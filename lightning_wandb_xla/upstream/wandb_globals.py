@@ -1,7 +1,8 @@
 """``wandb.run``, ``wandb.log`` and the module's other globals.
 
-Two threads of one process may need different answers, so the names are taken out of the module, and its ``__getattr__``
-answers for them. The module keeps its class, and so still pickles. Whatever is assigned later, such as a mock, wins.
+As long as every caller is to get the same run, they are plain globals. But two threads of one process may need
+different answers. Then the names are taken out of the module, and its ``__getattr__`` answers for them. The module
+keeps its class, and so still pickles. Whatever is assigned later, such as a mock, wins.
 """
 
 import contextlib
@@ -17,22 +18,50 @@ _NAMES = (
     *("run", "config", "summary", "log", "save", "use_artifact", "log_artifact", "define_metric", "alert"),
     *("mark_preempting", "log_model", "use_model", "link_model", "watch", "unwatch"),
 )
-#: wandb's own values, while they are out of the module.
-_taken: dict[str, Any] = {}
+_ABSENT = object()
+#: wandb's own values, while we have replaced them.
+_own: dict[str, Any] = {}
+#: What we have put in their place. Empty while ``__getattr__`` answers.
+_ours: dict[str, Any] = {}
 _thread = threading.local()
 
 
 def own_run() -> Any:
-    """``wandb.run`` as wandb itself set it."""
-    return vars(wandb).get("run", _taken.get("run"))
+    """Return ``wandb.run`` as wandb itself set it."""
+    return _own.get("run") if _is_as_we_left_it("run") else vars(wandb).get("run")
 
 
-def take(answer: Callable[[str, Any], Any]) -> None:
+def _is_as_we_left_it(name: str) -> bool:
+    return vars(wandb).get(name, _ABSENT) is _ours.get(name, _ABSENT)
+
+
+def _replace(values: dict[str, Any]) -> None:
+    """Set the names to these values, and take those out of the module that have none."""
+    with patching.lock():
+        if not _is_as_we_left_it("run"):  # wandb has set them all since
+            give_back()
+        names = list(filter(_is_as_we_left_it, _NAMES)) if _own else _NAMES
+        for name in names:
+            _own.setdefault(name, vars(wandb).get(name))
+            if name in values:
+                vars(wandb)[name] = values[name]
+            else:
+                vars(wandb).pop(name, None)
+        _ours.clear()
+        _ours.update(values)
+
+
+def point_at(run: Any) -> None:
+    if _ours.get("run") is not run or not _is_as_we_left_it("run"):
+        _replace({name: run if name == "run" else getattr(run, name) for name in _NAMES})
+
+
+def answer_with(answer: Callable[[str, Any], Any]) -> None:
     """Answer each name with ``answer(name, wandb's own value)``."""
 
     def make(original: Any) -> Any:
         def lookup(name: str) -> Any:
-            if (own := _taken.get(name, _taken)) is not _taken:
+            if (own := _own.get(name, _ABSENT)) is not _ABSENT:
                 return answer(name, own)
             if name in vars(wandb):  # another thread has just given it back
                 return vars(wandb)[name]
@@ -44,10 +73,7 @@ def take(answer: Callable[[str, Any], Any]) -> None:
 
     patches.GLOBALS.replace(make)
     patches.SET_GLOBALS.wrap(_set)
-    with patching.lock():
-        for name in () if _taken else _NAMES:
-            _taken[name] = vars(wandb)[name]
-            del vars(wandb)[name]
+    _replace({})
 
 
 def on_reset(hook: Callable[[], None]) -> None:
@@ -63,9 +89,9 @@ def on_reset(hook: Callable[[], None]) -> None:
 
 def give_back() -> None:
     with patching.lock():
-        for name, value in _taken.items():
-            vars(wandb).setdefault(name, value)
-        _taken.clear()
+        vars(wandb).update({name: value for name, value in _own.items() if _is_as_we_left_it(name)})
+        _own.clear()
+        _ours.clear()
 
 
 def unset() -> None:
@@ -74,9 +100,10 @@ def unset() -> None:
 
 
 @contextlib.contextmanager
-def left_alone() -> Iterator[None]:
-    """A run that this thread creates or attaches to in the block does not become wandb's global one."""
-    patches.SET_GLOBALS.wrap(_set)
+def left_alone(sets_globals: bool) -> Iterator[None]:
+    """Keep a run that this thread opens from becoming wandb's global one, even if to open it ``sets_globals``."""
+    if sets_globals:
+        patches.SET_GLOBALS.wrap(_set)
     _thread.is_opening = True
     try:
         yield

@@ -11,7 +11,7 @@ from typing import Any
 import wandb
 
 from lightning_wandb_xla import deadline
-from lightning_wandb_xla.upstream import patches, wandb_config, wandb_globals, wandb_service
+from lightning_wandb_xla.upstream import patches, wandb_config, wandb_globals, wandb_managed, wandb_service
 from lightning_wandb_xla.upstream.patching import Override
 
 Run = Any  # half of what we call on a run is private, and so untyped
@@ -29,6 +29,10 @@ def is_finished(run: Run) -> bool:
 
 def is_disabled(run: Run) -> bool:
     return run._interface is None
+
+
+def server_of(run: Run) -> str | None:
+    return None if run._settings._offline else run._settings.base_url
 
 
 def labels(run: Run) -> tuple[str | None, list[str], str | None]:
@@ -63,13 +67,6 @@ def use_settings(run: Run, values: dict[str, Any]) -> None:
 
 
 # What passes between a run and the service
-
-
-def take_methods(run: Run, log: Any, watch: Any, unwatch: Any, finish: Any) -> list[Override]:
-    """Give ``log``, ``watch`` and every way of finishing to the caller."""
-    ending = patches.DISABLED_FINISH if is_disabled(run) else patches.RUN_FINISH
-    pairs = {patches.RUN_LOG: log, patches.RUN_WATCH: watch, patches.RUN_UNWATCH: unwatch, ending: finish}
-    return [patch.on(run, method) for patch, method in pairs.items()]
 
 
 def take_messages(
@@ -112,7 +109,7 @@ class _Unanswered:
 
 
 def log(run: Run, row: dict[str, Any], step: int | None, commit: bool | None) -> None:
-    type(run).log(run, row, step, commit)
+    wandb_managed.wandbs_class(run).log(run, row, step, commit)
 
 
 def to_json(run: Run, key: str, value: Any) -> dict[str, Any]:
@@ -127,11 +124,18 @@ def acknowledge(run: Run) -> None:
     run._interface.deliver_request_run_status().wait_or(timeout=None)
 
 
-def upload_progress(run: Run) -> object:
-    """A value that changes as long as uploads get through."""
+def upload_progress(run: Run) -> tuple[object, bool]:
+    """Return a value that changes as long as uploads get through, and whether the server has asked wandb to wait."""
     answer = run._interface.deliver_poll_exit().wait_or(timeout=None).response.poll_exit_response
-    working = [(op.desc, op.progress) for op in answer.operation_stats.operations if not op.error_status]
-    return answer.pusher_stats.uploaded_bytes, working
+    operations = list(answer.operation_stats.operations)
+    for operation in operations:  # the list grows meanwhile
+        operations += operation.subtasks
+    working = [(one.desc, one.progress) for one in answer.operation_stats.operations if not one.error_status]
+    return (answer.pusher_stats.uploaded_bytes, working), any("HTTP 429" in one.error_status for one in operations)
+
+
+def summary_of(run: Run) -> dict[str, Any]:
+    return run.summary._as_dict()
 
 
 # The end
@@ -139,7 +143,7 @@ def upload_progress(run: Run) -> object:
 
 def finish(run: Run, exit_code: int | None) -> None:
     with _until_written([run]):  # older releases return just before their service writes the end of the file
-        type(run)._finish(run, exit_code)
+        wandb_managed.wandbs_class(run)._finish(run, exit_code)
 
 
 def forget(run: Run) -> None:
@@ -148,13 +152,9 @@ def forget(run: Run) -> None:
     if not is_disabled(run):
         stop_console(run)
         run._unregister_telemetry_import_hooks(run.id)
+    wandb_service.forget_run(run)
     if wandb_globals.own_run() is run:
         wandb_globals.unset()
-
-
-def redirect_writes(run: Run, config: Any, summary: Any) -> None:
-    """For a finished run that the script may still hold."""
-    run._config, run.summary = config, summary
 
 
 def close_files(runs: list[Run]) -> None:

@@ -89,6 +89,16 @@ def connect(wanted: str) -> None:
         raise ConnectionError("this process is connected to another wandb service")
 
 
+def open_runs() -> list[Any]:
+    """Return the runs that this process has created and not finished, whoever asked for them."""
+    return list(getattr(_sdk.wandb_setup._singleton, "_active_runs", ()))
+
+
+def forget_run(run: Any) -> None:
+    if run in open_runs():
+        _sdk.wandb_setup._singleton.remove_active_run(run)
+
+
 def discard() -> None:
     """End our service without waiting for its uploads. wandb's own teardown would block or print a traceback."""
     if finalizer := getattr(connection(), "_finalizer", None):

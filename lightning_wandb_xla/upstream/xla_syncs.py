@@ -15,13 +15,16 @@ from lightning_wandb_xla.upstream import patches
 Hook = Callable[[Sequence[Tensor] | None], AbstractContextManager[None]]
 
 
-def around_sync(hook: Hook) -> None:
+def around_sync(hook: Hook, before_other_graph: Callable[[], None]) -> None:
+    """Enter ``hook`` around each call that may reuse a buffer."""
+
     def whole(original: Any, *args: Any, **kwargs: Any) -> Any:
         with hook(None):
             return original(*args, **kwargs)
 
     def partial(original: Any, tensors: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("sync_xla_data", True):  # it reuses no buffer, and our own graphs come this way
+            before_other_graph()
             return original(tensors, *args, **kwargs)
         with hook(tensors):
             return original(tensors, *args, **kwargs)

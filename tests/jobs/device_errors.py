@@ -48,6 +48,23 @@ def then_synced(logger):
     return kept
 
 
+def then_saved(logger):
+    torch_xla.core.xla_model.save({"small": fail_while_the_background_reads(logger)}, "saved.pt")
+
+
+def then_watched(logger):
+    logger.watch(model := torch.nn.Linear(2, 1).to("xla"), "parameters", 1)
+    fail_while_the_background_reads(logger)
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    note("went on")
+
+
+def computed_in_the_background(logger):
+    logger.log_metrics({"a": too_large(torch.ones((), device="xla") * 4)}, 0)
+    common.wait_until(lambda: backlog.of_this_core()._errors, "the background thread did not keep the error")
+    torch_xla.sync()
+
+
 def then_finished(logger):
     fail_while_the_background_reads(logger)
 
@@ -88,7 +105,7 @@ def last_graph(logger):
 
 
 SCENARIOS = (then_read, then_read_for_inference, then_synced, then_finished, just_logged, caught_and_retried)
-for scenario in (*SCENARIOS, watched, last_graph):
+for scenario in (*SCENARIOS, then_saved, then_watched, computed_in_the_background, watched, last_graph):
     name = scenario.__name__.replace("_", " ")
     try:
         with XlaSafeWandbLogger(save_dir=name) as logger:

@@ -20,7 +20,7 @@ from lightning_wandb_xla import XlaSafeWandbLogger
 def catch_up(logger):
     """So that each step's reads fall into that step."""
     if logger:
-        logger._session.parts.flush()
+        logger._session._context.channel.flush()
     torch_xla._XLAC._xla_wait_device_ops([])
 
 
@@ -147,11 +147,11 @@ class Busy(common.Regression):
     def on_train_start(self):
         self.gate = threading.Event()
         if self.scenario == "held":
-            self.logger._session.parts.sender.put(self.gate.wait, rows=0)
+            self.logger._session._context.channel.sender.put(self.gate.wait, rows=0)
 
     def on_train_batch_start(self, batch, index):
         if self.scenario != "held":
-            self.logger._session.parts.flush()
+            self.logger._session._context.channel.flush()
 
     def training_step(self, batch, index):
         loss = self.loss(batch)

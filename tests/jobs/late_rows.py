@@ -1,9 +1,11 @@
 """When rows arrive, and what waiting for them costs. XLA reuses no buffer here, so only a read can stall the host."""
 
+import inspect
 import threading
 import tracemalloc
 
 import common
+import lightning as L
 import torch
 import torch_xla
 from common import note
@@ -12,7 +14,7 @@ from one_xla_device import counters
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.metrics import backlog
 from lightning_wandb_xla.run.connection import Connection
-from lightning_wandb_xla.upstream import xla_host_call
+from lightning_wandb_xla.testing.upstream import xla_host_call
 
 sent, add = [], Connection.add
 Connection.add = lambda connection, row: (sent.append(row.data.get("value")), add(connection, row))
@@ -33,7 +35,7 @@ def never_waits_for_the_last_steps(logger):
         logger.log_metrics({"value": value}, step)
     device_may_go_on.set()
     torch_xla.sync()
-    logger._session.parts.sender.flush()
+    logger._session._context.channel.sender.flush()
     note("due", sent=list(sent))
 
 
@@ -54,7 +56,7 @@ def eager(logger):
     for step in range(3):
         logger.log_metrics({"value": total}, step)
         total += 2
-    logger._session.parts.sender.flush()
+    logger._session._context.channel.sender.flush()
     note("eager", sent=list(sent))
     torch_xla.experimental.eager_mode(False)
 
@@ -88,7 +90,33 @@ def thousands_without_a_sync(logger):
     note("thousands", held=held)
 
 
-for scenario in (never_waits_for_the_last_steps, no_sync_follows, eager, now_and_then, thousands_without_a_sync):
+def handler_in_a_sync(logger):
+    """A signal's handler runs as the native sync returns, before we have taken our values back."""
+    for step, handler in enumerate((torch_xla.sync, logger.finish)):
+        logger.log_metrics({"value": (value := torch.tensor([step + 2.0]).to("xla") * 2)}, step)
+        with backlog.of_this_core().around_sync(None):
+            inspect.unwrap(torch_xla._XLAC._xla_step_marker)(str(value.device), [], wait=False)
+            handler()
+
+
+def compiled(logger):
+    fabric = L.Fabric(accelerator="tpu", devices=1, loggers=logger)
+    fabric.launch()
+
+    @torch.compile(backend="openxla")
+    def train(weight, step):
+        fabric.log("value", (weight * 2).sum(), step)
+        logger.log_metrics({"direct": weight.sum()}, step)
+        return weight + 2
+
+    weight = torch.ones(1).to("xla")
+    for step in range(3):
+        weight = train(weight, step)
+        torch_xla.sync()
+
+
+SCENARIOS = (never_waits_for_the_last_steps, no_sync_follows, eager, now_and_then, thousands_without_a_sync)
+for scenario in (*SCENARIOS, handler_in_a_sync, compiled):
     backlog.IDLE = 1000
     sent.clear()
     with XlaSafeWandbLogger(save_dir=scenario.__name__) as logger:

@@ -86,7 +86,7 @@ class TenMetrics(L.LightningModule):
 
     def on_train_batch_start(self, batch, index):
         if isinstance(self.logger, XlaSafeWandbLogger):
-            self.logger._session.parts.flush()
+            self.logger._session._context.channel.flush()
         torch_xla._XLAC._xla_wait_device_ops([])
         self.counts.append(counters())
 
@@ -121,7 +121,7 @@ def in_place():
     """With the sender held up, so that nothing is read before the tensor changes and its buffer is given away."""
     with XlaSafeWandbLogger(save_dir="in-place") as logger:
         gate = threading.Event()
-        logger._session.parts.sender.put(gate.wait)
+        logger._session._context.channel.sender.put(gate.wait)
         total = torch.tensor(2.0, device="xla") * 5
         logger.log_metrics({"total": total})  # pending
         total += 3
@@ -151,7 +151,7 @@ def exception():
 
 class Rare(Varied):
     def on_train_batch_start(self, batch, index):
-        self.logger._session.parts.flush()
+        self.logger._session._context.channel.flush()
         note("trail", step=index, sent=self.logger.experiment.summary.get("trainer/global_step"))
 
 

@@ -28,7 +28,7 @@ def outlive(index, logger):
     """A monitor thread logs once more after its core has left."""
 
     def monitor():
-        while index in logger._session.callers.joined:
+        while index in logger._session._context.joined:
             time.sleep(0.01)
         logger.log_metrics({"late": index})
         done.set()

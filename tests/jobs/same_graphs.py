@@ -68,7 +68,7 @@ class Model(common.Regression):
             []
         )  # an execution is counted as it ends, and watch's starts after the sync
         if self.logger:
-            self.logger._session.parts.flush()
+            self.logger._session._context.channel.flush()
         return counters(), graphs()
 
 

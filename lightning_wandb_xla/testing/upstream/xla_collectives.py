@@ -1,4 +1,4 @@
-"""Hands each of torch-xla's collectives to the emulator. Only ``testing`` calls it.
+"""Hands each of torch-xla's collectives to the emulator.
 
 The CPU's own collectives know one process only, so they abort or give wrong numbers. We replace the native functions
 and leave the Python above them as it is, with its checks, its bucketing and ``torch.distributed``'s ``xla`` backend.

@@ -1,4 +1,4 @@
-"""Runs Python when an XLA graph runs on the CPU, and not when it is traced. Only ``testing`` calls it.
+"""Runs Python when an XLA graph runs on the CPU, and not when it is traced.
 
 torch-xla can put a custom call into a graph, but has no working way to register its target for the CPU. XLA's own
 registry is in the extension and is not exported, so we find it in the extension's symbol table.

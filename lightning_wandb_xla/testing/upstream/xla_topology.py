@@ -1,4 +1,4 @@
-"""Makes torch-xla count chips, devices and hosts as it does on a TPU. Only ``testing`` calls it."""
+"""Makes torch-xla count chips, devices and hosts as it does on a TPU."""
 
 import os
 from collections.abc import Callable

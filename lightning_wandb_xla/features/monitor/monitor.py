@@ -1,40 +1,34 @@
 """One logger's ``stall_timeout`` and ``health``, for the cores of this process.
 
-Guaranteed: a core is followed from ``start`` to ``stop``; no call waits for the device or for another core; a fault in
+Guaranteed: a core is followed from its start to its end; no call waits for the device or for another core; a fault in
 here costs one warning. When the last core has stopped, no thread, file or signal handler of ours is left.
 """
 
 import functools
-import math
 import subprocess
 import threading
+import time
 from concurrent.futures import Future
 from typing import NamedTuple
 
 from lightning_wandb_xla import deadline
-from lightning_wandb_xla.job import failures
-from lightning_wandb_xla.job.folder import SharedFolder
+from lightning_wandb_xla.features.base import Feature
+from lightning_wandb_xla.features.channel import Channel
+from lightning_wandb_xla.features.monitor import logs, watchdog
+from lightning_wandb_xla.features.monitor.health import Health
+from lightning_wandb_xla.features.monitor.logs import CoreLog, Tee
+from lightning_wandb_xla.features.monitor.pulse import Pulse
+from lightning_wandb_xla.features.monitor.stacks import Answerer
+from lightning_wandb_xla.job import failures, notes
 from lightning_wandb_xla.metrics import steps
-from lightning_wandb_xla.monitor import watchdog
-from lightning_wandb_xla.monitor.health import Health
-from lightning_wandb_xla.monitor.logs import CoreLog, Tee
-from lightning_wandb_xla.monitor.pulse import Pulse
-from lightning_wandb_xla.monitor.stacks import Answerer
-from lightning_wandb_xla.notices import Once
 from lightning_wandb_xla.ranks import cores
 from lightning_wandb_xla.ranks.cores import Core
+from lightning_wandb_xla.run.rows import Row, RowKind
 from lightning_wandb_xla.upstream import xla_counters
+from lightning_wandb_xla.upstream.lightning_metrics import step_key
 
-
-def check(stall_timeout: object, health: object) -> None:
-    is_number = isinstance(stall_timeout, int | float) and not isinstance(stall_timeout, bool)
-    if stall_timeout is not None and not (is_number and 0 < stall_timeout < math.inf):  # type: ignore[operator]
-        raise ValueError(
-            f"stall_timeout is a number of seconds above 0, and cannot be {stall_timeout!r}. Give one such as 600, or"
-            " None to turn it off."
-        )
-    if not isinstance(health, bool):
-        raise ValueError(f"health cannot be {health!r}. Give True or False.")
+#: The seconds between two uploads of the cores' logs.
+LOG_PERIOD = 30.0
 
 
 class _Followed(NamedTuple):
@@ -43,9 +37,11 @@ class _Followed(NamedTuple):
     log: CoreLog | None
 
 
-class Monitor:
-    def __init__(self, folder: SharedFolder, once: Once) -> None:
-        self._folder, self._once = folder, once
+class Monitor(Feature):
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(channel)
+        self._folder, self._once = channel.folder, channel.once
+        self._logs_saved_at, self._failures_at_save = time.monotonic(), 0
         self._cores: dict[int, _Followed] = {}
         self._lock = threading.RLock()
         self._tee: Tee | None = None
@@ -53,9 +49,14 @@ class Monitor:
         self._server: Future[None] | None = None
         self._compiles_begun = 0
 
-    def start(self, core: Core, has_watchdog: bool, has_health: bool) -> None:
-        """In the core's own thread."""
-        with self._lock, self._once.trying("follow this core for stall_timeout or health"):
+    def on_core_start(self, core: Core) -> None:
+        owner = self.channel.owner
+        timeout, has_health = owner.plan.options.stall_timeout, owner.plan.options.health
+        if not owner.plan.options.monitors or not self._folder.exists():
+            return
+        if timeout is not None:
+            watchdog.prepare(self._folder, timeout, core.host, owner.key, owner.plan.init)
+        with self._lock:
             if cores.thread_ordinal() in self._cores:
                 return
             health = Health(self._folder.path, self._warn) if has_health else None
@@ -64,15 +65,18 @@ class Monitor:
             if has_health and self._tee is None:
                 self._tee = Tee(lambda: (followed := self._cores.get(cores.thread_ordinal())) and followed.log)
             if self._server is None:
-                self._stopped, answerer = threading.Event(), Answerer(self._folder) if has_watchdog else None
+                self._stopped, answerer = threading.Event(), None if timeout is None else Answerer(self._folder)
                 self._compiles_begun = xla_counters.unfinished_compiles()
                 self._server = deadline.start(functools.partial(self._serve, self._stopped, answerer))
 
-    def stop(self, error: BaseException | None = None) -> None:
-        """For the calling core."""
+    def on_core_end(self, core: Core, error: BaseException | None) -> None:
         self._stop([cores.thread_ordinal()], error)
 
-    def stop_all(self) -> None:
+    def on_core_switch(self) -> None:
+        if self._mine() is not None:
+            self._stop([cores.thread_ordinal()], None)
+
+    def close(self) -> None:
         self._stop(list(self._cores), None)
 
     def _stop(self, keys: list[int], error: BaseException | None) -> None:
@@ -89,14 +93,10 @@ class Monitor:
                     self._tee.stop()
                     self._tee = None
 
-    def forget(self) -> None:
-        """In a forked child, which must leave its parent's files alone."""
+    def on_fork(self) -> None:
         for followed in self._cores.values():
             steps.forget(followed.pulse)
         self._cores = {}
-
-    def follows_this_thread(self) -> bool:
-        return self._mine() is not None
 
     def _mine(self) -> _Followed | None:
         followed = self._cores.get(cores.thread_ordinal()) if self._cores else None
@@ -104,31 +104,55 @@ class Monitor:
 
     # From the training loop
 
-    def move(self) -> None:
-        if followed := self._mine():
-            followed.pulse.move()
+    def on_progress(self, step: int | None) -> None:
+        if (followed := self._mine()) is None:
+            return
+        if step is None:
+            return followed.pulse.move()
+        followed.pulse.resume(step)
+        if followed.health is not None:
+            followed.health.resume()
 
-    def resume(self, step: int) -> None:
-        if followed := self._mine():
-            followed.pulse.resume(step)
-            if followed.health is not None:
-                followed.health.resume()
+    def on_row(self, row: Row, core: Core) -> None:
+        """Add the health values to the script's own row, since a row of ours would renumber each later one."""
+        if (followed := self._mine()) is None:
+            return
+        followed.pulse.move()
+        if followed.health is None or not self.channel.is_written_by(core):
+            return
+        values = followed.health.values()
+        if not self.channel.is_companion:
+            row.data.update({key: value for key, value in values.items() if key not in row.data})
+        elif values:
+            step = {step_key(): row.data[step_key()]} if type(row.data.get(step_key())) is int else {}
+            self.channel.send(Row({**values, **step}, kind=RowKind.SEPARATE))
 
     def _on_step(self, step: int, seconds: float | None, waited: float | None) -> None:
         if (followed := self._mine()) and followed.health is not None:
             with self._once.trying("measure a step for health"):
                 followed.health.on_step(step, seconds, waited)
 
-    def health_values(self) -> dict[str, float]:
-        if (followed := self._mine()) and followed.health is not None:
-            with self._once.trying("log the health values"):
-                return followed.health.values()
-        return {}
-
     def _warn(self, cause: str, message: str) -> None:
         """Once a host, and not once a process."""
-        if self._folder.claim(f"warned-{cause}"):
+        if self._folder.claim(notes.WARNED.of(cause)):
             self._once(cause, message)
+
+    # The cores' logs
+
+    def on_tick(self) -> None:
+        is_due = time.monotonic() > self._logs_saved_at + LOG_PERIOD
+        if is_due or len(failures.found(self._folder)) > self._failures_at_save:
+            self._save_logs()
+
+    def after_last_flush(self) -> None:
+        watchdog.wait_for_report(self._folder)
+        self._save_logs()
+
+    def _save_logs(self) -> None:
+        self._logs_saved_at, self._failures_at_save = time.monotonic(), len(failures.found(self._folder))
+        connection = self.channel.connection
+        if connection is not None and (found := logs.changed(self._folder.path, connection.handle.dir)):
+            self.channel.call("save the cores' logs", functools.partial(logs.save, found))
 
     # In the background
 

@@ -16,15 +16,15 @@ from pathlib import Path
 from typing import Any
 
 from lightning_wandb_xla import deadline
+from lightning_wandb_xla.features.monitor.beats import Beat
+from lightning_wandb_xla.features.monitor.verdict import Frame, Sighting
+from lightning_wandb_xla.job import notes
 from lightning_wandb_xla.job.folder import SharedFolder
-from lightning_wandb_xla.monitor.beats import Beat
-from lightning_wandb_xla.monitor.verdict import Frame, Sighting
 from lightning_wandb_xla.upstream import python
 
 #: A process ignores this one by default, so it cannot kill one that has no handler.
 SIGNAL = signal.SIGURG
 ANSWER_DEADLINE = 2.0
-_QUESTION = "stacks-wanted"
 
 _lock = threading.Lock()
 #: Those that are open. A process has one handler, which writes to the last one's file.
@@ -32,21 +32,21 @@ _answerers: list["Answerer"] = []
 
 
 def _dump_file(folder: SharedFolder, pid: int) -> Path:
-    return folder.path / f"dump-{pid}"
+    return folder.path / notes.DUMP.of(pid)
 
 
 class Answerer:
     """In a core's process."""
 
     def __init__(self, folder: SharedFolder) -> None:
-        self._folder, self._answered = folder, folder.read(_QUESTION)
+        self._folder, self._answered = folder, folder.read(notes.STACKS_WANTED)
         self._file = _dump_file(folder, os.getpid()).open("a")
         with _lock:
             _answerers.append(self)
             _register()
 
     def answer(self, is_compiling: bool) -> None:
-        if (question := self._folder.read(_QUESTION)) != self._answered:
+        if (question := self._folder.read(notes.STACKS_WANTED)) != self._answered:
             self._answered = question
             stacks = {
                 thread: [
@@ -54,7 +54,7 @@ class Answerer:
                 ]
                 for thread, top in python.thread_frames().items()
             }
-            self._folder.post(f"stacks-{os.getpid()}", [question, is_compiling, stacks], keep=False)
+            self._folder.post(notes.STACKS.of(os.getpid()), [question, is_compiling, stacks], keep=False)
 
     def close(self) -> None:
         with _lock:
@@ -84,10 +84,10 @@ os.register_at_fork(after_in_child=_after_fork)
 def ask(folder: SharedFolder, beats: list[Beat]) -> list[Sighting]:
     """In the watchdog."""
     question, pids = time.monotonic(), {beat.pid for beat in beats}
-    folder.post(_QUESTION, question, keep=False)
+    folder.post(notes.STACKS_WANTED, question, keep=False)
 
     def answers() -> dict[int, Any]:
-        return {pid: note[1:] for pid in pids if (note := folder.read(f"stacks-{pid}")) and note[0] == question}
+        return {pid: note[1:] for pid in pids if (note := folder.read(notes.STACKS.of(pid))) and note[0] == question}
 
     deadline.poll(lambda: len(answers()) == len(pids), ANSWER_DEADLINE)
     found = answers()

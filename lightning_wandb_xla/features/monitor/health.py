@@ -4,14 +4,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from lightning_wandb_xla.monitor import beats
+from lightning_wandb_xla.features.monitor import beats
 from lightning_wandb_xla.ranks import cores
 from lightning_wandb_xla.upstream import xla, xla_counters
 
 #: Every job compiles in its first steps, and in a few later ones: a smaller last batch, a watched step, a checkpoint.
 WARM_UP, MOST_COMPILING_STEPS = 5, 6
 #: A reading that takes a while is repeated only once this many times as long has passed.
-_THRIFT = 500
+_MIN_INTERVAL_FACTOR = 500
 
 
 class _Mean:
@@ -87,7 +87,7 @@ class Health:
             values |= {"compiles": xla.compile_count() - self._first_compiles, "cpu_fallbacks": self._fallbacks.take()}
         if (start := time.monotonic()) >= self._next_look or self._steps <= 4 * WARM_UP:
             values |= {"slowest_core": beats.slowest(beats.read(self._folder)), "blocking_reads": self._reads_a_step()}
-            self._next_look = start + _THRIFT * (time.monotonic() - start)
+            self._next_look = start + _MIN_INTERVAL_FACTOR * (time.monotonic() - start)
         return {f"health/{name}": value for name, value in values.items() if value is not None}
 
     def _reads_a_step(self) -> float | None:

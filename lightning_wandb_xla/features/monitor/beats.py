@@ -6,6 +6,7 @@ import struct
 from pathlib import Path
 from typing import NamedTuple
 
+from lightning_wandb_xla.job import notes
 from lightning_wandb_xla.job.folder import is_alive
 
 _LAYOUT = struct.Struct("qqQqqqdqd")
@@ -33,7 +34,7 @@ class BeatFile:
     """Nothing here raises. The folder has already warned if it cannot be written to."""
 
     def __init__(self, folder: Path, ordinal: int) -> None:
-        self._path = folder / f"beat-{ordinal}"
+        self._path = folder / notes.BEAT.of(ordinal)
         self._file = -1
 
     def mend(self) -> None:
@@ -62,7 +63,7 @@ def read(folder: Path) -> list[Beat]:
     """Of the cores that are running, by ordinal."""
     beats = []
     with contextlib.suppress(OSError):
-        for name in (name for name in os.listdir(folder) if name.startswith("beat-")):
+        for name in (name for name in os.listdir(folder) if name.startswith(notes.BEAT.each)):
             with contextlib.suppress(OSError, struct.error):
                 beats.append(Beat(*_LAYOUT.unpack((folder / name).read_bytes())))
     return sorted(beat for beat in beats if is_alive(beat.pid))

@@ -3,8 +3,7 @@
 from typing import Any
 
 from lightning_wandb_xla.job import folder, handle
-from lightning_wandb_xla.session import stored
-from lightning_wandb_xla.session.session import Session
+from lightning_wandb_xla.session import Session, stored
 
 
 class Handle:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from lightning_wandb_xla.job import credentials
+from lightning_wandb_xla.job import credentials, notes
 from lightning_wandb_xla.upstream import patches, wandb_run
 from lightning_wandb_xla.upstream.patching import Override
 
@@ -21,7 +21,7 @@ class CoreLog:
     """It never raises, since the user's ``print`` would."""
 
     def __init__(self, folder: Path, ordinal: int) -> None:
-        self._path, self._lock = folder / f"core-{ordinal}.log", threading.RLock()
+        self._path, self._lock = folder / f"{notes.CORE_LOG.of(ordinal)}.log", threading.RLock()
         self.write("")
 
     def write(self, text: str) -> None:
@@ -80,7 +80,7 @@ def changed(folder: Path, run_folder: str) -> list[Path]:
         copy = Path(run_folder, "logs", log.name)
         return not copy.exists() or _stamp(copy) != _stamp(log)
 
-    return [log for log in folder.glob("core-*.log") if is_newer(log)]
+    return [log for log in folder.glob(f"{notes.CORE_LOG.each}*.log") if is_newer(log)]
 
 
 def _stamp(file: Path) -> tuple[int, int]:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from lightning_wandb_xla.features.monitor.beats import Beat, BeatFile
 from lightning_wandb_xla.metrics import steps
-from lightning_wandb_xla.monitor.beats import Beat, BeatFile
 from lightning_wandb_xla.ranks.cores import Core
 from lightning_wandb_xla.upstream import patches, xla
 

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from lightning_wandb_xla import deadline
-from lightning_wandb_xla.job import credentials
+from lightning_wandb_xla.features.monitor import beats, stacks, verdict
+from lightning_wandb_xla.job import credentials, notes
 from lightning_wandb_xla.job.folder import SharedFolder
 from lightning_wandb_xla.job.handle import Handle
-from lightning_wandb_xla.monitor import beats, stacks, verdict
 from lightning_wandb_xla.notices import Once, say
 from lightning_wandb_xla.run import opening, report
 from lightning_wandb_xla.run.labels import Labels
@@ -26,18 +26,17 @@ TICK = 0.25
 MOST_REPORTS, MOST_CHARACTERS = 5, 100_000
 #: How long the end of a run waits for a report that is on its way.
 DEADLINE = 15.0
-_PLAN, _REPORTS, _BUSY = "watchdog-plan", "stalls", "watchdog-busy"
 
 
 def prepare(folder: SharedFolder, timeout: float, host: int, key: str, init: dict[str, Any]) -> None:
     """``key`` is the session's, under which the process's environment has the credentials."""
     public = credentials.without({name: init[name] for name in init.keys() & opening.SHARED_WITH_COMPANION})
-    folder.post(_PLAN, [timeout, host, key, {**public, "settings": credentials.given_settings(public)}])
+    folder.post(notes.WATCHDOG_PLAN, [timeout, host, key, {**public, "settings": credentials.given_settings(public)}])
 
 
 def start_unless_running(folder: SharedFolder) -> subprocess.Popen[bytes] | None:
     """It inherits a lock, which it holds until it exits."""
-    with (folder.path / "watchdog").open("a") as lock:
+    with (folder.path / notes.WATCHDOG_LOCK).open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -54,13 +53,13 @@ def start_unless_running(folder: SharedFolder) -> subprocess.Popen[bytes] | None
 
 
 def wait_for_report(folder: SharedFolder) -> None:
-    deadline.poll(lambda: not folder.is_readable(_BUSY), DEADLINE)
+    deadline.poll(lambda: not folder.is_readable(notes.WATCHDOG_BUSY), DEADLINE)
 
 
 class _Watchdog:
     def __init__(self, folder: SharedFolder) -> None:
         self._folder, self._once = folder, Once()
-        self._timeout, self._host, key, init = folder.read(_PLAN)
+        self._timeout, self._host, key, init = folder.read(notes.WATCHDOG_PLAN)
         self._init = credentials.received(key, init)
         self._run: Any = None
 
@@ -70,14 +69,14 @@ class _Watchdog:
             moved_at = min(beat.moved_at for beat in found)
             if (idle := time.monotonic() - moved_at) > self._timeout and moved_at > reported_at:
                 reported_at = time.monotonic()
-                self._folder.post(_BUSY, keep=False)
+                self._folder.post(notes.WATCHDOG_BUSY, keep=False)
                 with self._once.trying("report a stall"):
                     self._report(found, idle)
-                self._folder.remove(_BUSY)
+                self._folder.remove(notes.WATCHDOG_BUSY)
             time.sleep(TICK)
 
     def _report(self, found: list[beats.Beat], idle: float) -> None:
-        earlier = self._folder.read(_REPORTS) or []
+        earlier = self._folder.read(notes.STALLS) or []
         if len(earlier) >= MOST_REPORTS:
             return
         when = f"No step had ended for {idle:.0f} s at {time.strftime('%Y-%m-%d %H:%M:%S %Z')}."
@@ -85,28 +84,29 @@ class _Watchdog:
         cores = stacks.ask(self._folder, found)
         text = credentials.hide(verdict.report(cores, found[0].world or len(found), when))[:MOST_CHARACTERS]
         first_line = text.partition("\n")[0]
-        self._folder.post(_REPORTS, reports := [text, *earlier], keep=False)
+        self._folder.post(notes.STALLS, reports := [text, *earlier], keep=False)
         say(f"Stalled: {first_line}. {when}")
         task = deadline.start(lambda: self._show(first_line, "\n\n".join(reports)))
         if deadline.wait(task, DEADLINE):
             task.result()
 
     def _show(self, first_line: str, text: str) -> None:
-        if handle := self._folder.read("run") or self._folder.read(opening.COMPANION):
+        if handle := self._folder.read(notes.RUN) or self._folder.read(notes.COMPANION):
             self._run = self._run or opening.attach(Handle(*handle), None, self._init)
             if self._run is not None:
                 labels = Labels(self._folder, self._run)
+                labels.take_page_edits()
                 report.show_stall(self._run, first_line, text)
                 if labels.exchange():
                     wandb_run.send_labels(self._run)
                 wandb_run.acknowledge(self._run)
-        elif main := self._folder.read("told"):  # the run is on another host
+        elif main := self._folder.read(notes.REMOTE_RUN):  # the run is on another host
             run = opening.create_companion(Handle(*main), self._host, self._init, None, "stall")
             report.show_stall(run, first_line, text)
             run.finish()
 
 
 if __name__ == "__main__":
-    if Path(sys.argv[1], _PLAN).exists():  # else the job has already ended
+    if Path(sys.argv[1], notes.WATCHDOG_PLAN).exists():  # else the job has already ended
         _Watchdog(SharedFolder(sys.argv[1])).watch()
     os._exit(0)  # wandb's exit handlers could wait for the server

@@ -6,10 +6,11 @@ import linecache
 import os
 import re
 import sysconfig
+from pathlib import Path
 from typing import NamedTuple
 
 MOST_FRAMES = 40
-_OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file__)
+_OURS = (str(Path(__file__).parents[2]) + os.sep, contextlib.__file__)
 _LIBRARIES = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")), *_OURS, "<frozen")
 _COMPILING = re.compile(r"/torch/_inductor/|/torch/_dynamo/(convert_frame|output_graph)|/triton/")
 _LOADING = re.compile(r"/torch/utils/data/|/parallel_loader\.py:next_item$")

@@ -1,4 +1,4 @@
-"""Tells the emulator of syncs, reads and backward passes, for which there are no hooks. Only ``testing`` calls it."""
+"""Tells the emulator of syncs, reads and backward passes, for which there are no hooks."""
 
 import functools
 import threading
@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from lightning_wandb_xla.testing.upstream.xla_topology import replace
 from lightning_wandb_xla.upstream.xla import native
-from lightning_wandb_xla.upstream.xla_topology import replace
 
 _libraries: list[torch.library.Library] = []  # A library's kernels go when it is collected.
 _lock = threading.Lock()

@@ -1,0 +1,132 @@
+"""What happens to this process's runs when it exits, gets SIGTERM or forks, and when a PJRT thread ends."""
+
+import atexit
+import functools
+import os
+import signal
+import sys
+from typing import Any
+
+from lightning_wandb_xla import deadline
+from lightning_wandb_xla.job import failures, folder, signals
+from lightning_wandb_xla.ranks import cores
+from lightning_wandb_xla.run import ending
+from lightning_wandb_xla.session import closer, current, opener
+from lightning_wandb_xla.session.registry import registry
+from lightning_wandb_xla.session.state import Ender, Event
+from lightning_wandb_xla.upstream import patches, python, wandb_service
+
+#: The most threads that ending a run needs, beside the one that finishes it.
+_HELPER_THREADS = 5
+_armed: dict[str, object] = {}
+
+
+def arm() -> None:
+    """Make sure that we hear of this process's end, and before wandb does, which may just have started its service."""
+    if _armed.get("atexit", ()) != (service := wandb_service.address()):
+        _armed["atexit"] = service
+        atexit.unregister(_at_exit_unless_wandb_follows)
+        atexit.register(_at_exit_unless_wandb_follows)
+    patches.SERVICE_EXIT.wrap(_before_wandbs_exit)
+    if python.in_child() and not python.importing_main_again() and "child" not in _armed:
+        _armed["child"] = True
+        python.at_child_exit(_at_exit)
+    if not cores.is_helper_process():
+        deadline.reserve(sum(context.state.ends_here for context in registry.active) + _HELPER_THREADS)
+        signals.install(lambda: registry.active, _flush_on_sigterm, _finish_on_sigterm, _at_exit)
+
+
+def _at_exit_unless_wandb_follows() -> None:
+    """With the stock logger, the script's own exit handlers can log until wandb's runs. So we wait as long."""
+    if not registry.active or not wandb_service.is_ours():
+        _at_exit()
+
+
+def _before_wandbs_exit(original: Any, service: Any, *args: Any, **kwargs: Any) -> Any:
+    if service is wandb_service.connection():  # wandb.teardown() has let go of it by now
+        _at_exit()
+        if service is not wandb_service.connection():  # it was stuck, and we have ended it
+            return None
+    return original(service, *args, **kwargs)
+
+
+def _at_exit() -> None:
+    is_interactive = hasattr(sys, "ps1")  # it keeps `last_value` from any earlier mistake
+    error = sys.exc_info()[1] or (None if is_interactive else getattr(sys, "last_value", None))
+    script_code = (0 if is_interactive else wandb_service.script_exit_code()) or int(failures.is_failure(error))
+    latest = registry.latest()
+    with signals.protected():
+        for context in list(registry.active):
+            with context.once.trying("compute the last rows"):
+                closer.on_core_exit(context, error if context is latest else None)
+            # A thread that outlived its core may have joined again in that core's name.
+            context.apply(Event.EXIT_BEGAN, quietly=True)
+            context.depart(*context.joined)
+            exit_code = context.state.postponed_exit_code
+            # The script's failure is that of the run that it was working on, and not of the folds before it.
+            if not exit_code and script_code and (context is latest or latest is None or not context.state.is_used):
+                exit_code = script_code
+            if context.state.ender is Ender.THIS_PROCESS:
+                closer.finish_run(context, exit_code)
+            else:
+                context.channel.report_losses(is_last=True)
+        _clean_up(script_code)
+
+
+def _clean_up(exit_code: int, limit: float | None = None) -> None:
+    ending.drop_abandoned(exit_code, limit)
+    folder.remove_all()
+
+
+def _flush_on_sigterm() -> None:
+    for context in list(registry.active):
+        # Workers only flush: launchers also send them SIGTERM when a sibling has failed.
+        if context.state.ends_here and not failures.any_raised(context.folder) and opener.open_if_created(context):
+            context.channel.call("mark the run as preempted", _mark_as_preempted)
+        context.channel.flush()
+
+
+def _mark_as_preempted(run: Any) -> None:
+    """An agent sends SIGTERM to stop a trial early, and W&B would queue a preempted one again."""
+    if not run.sweep_id:
+        run.mark_preempting()
+
+
+def _finish_on_sigterm() -> None:
+    """End all runs at the same time, so that one deadline covers them."""
+    code, tasks = 128 + signal.SIGTERM, []
+    for context in list(registry.active):
+        if context.state.ends_here:
+            tasks.append(deadline.start(functools.partial(closer.finish_run, context, code, signals.FINISH_DEADLINE)))
+        else:
+            context.channel.report_losses(is_last=True)
+    for task in tasks:
+        deadline.wait(task, 2 * signals.FINISH_DEADLINE)
+    _clean_up(code, limit=1)
+
+
+def _on_thread_exit(error: BaseException | None) -> None:
+    core = cores.thread_core()
+    joined = [context for context in list(registry.active) if core and core.ordinal in context.joined]
+    if core and joined and error and failures.is_failure(error):
+        failures.announce(core.ordinal, error)
+    for context in joined:
+        with context.once.trying("compute the last rows"):
+            closer.on_core_exit(context, error)
+
+
+def _after_fork() -> None:
+    _armed.clear()
+    registry.reset_after_fork()
+    if registry.known:
+        cores.forked()
+    for context in list(registry.known):
+        context.after_fork()
+    if registry.active:
+        registry.active[:] = [context for context in registry.active if not context.state.is_over]
+        wandb_service.disarm_after_fork()
+        current.set_globals()
+
+
+cores.on_thread_exit.append(_on_thread_exit)
+os.register_at_fork(after_in_child=_after_fork)

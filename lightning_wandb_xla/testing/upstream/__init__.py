@@ -1,0 +1,1 @@
+"""Private names of torch-xla that only the emulator and ``check`` use."""
