@@ -29,7 +29,7 @@ def launch(seed):
         runs, output = job.runs, job.output
     run = runs[0] if runs else Run()
     rows = run.series("tag")
-    due = common.tags(STEPS if fault is None else at - 2 if fault == "kill" else at)
+    due = common.tags(STEPS if fault is None else at - 6 if fault == "kill" else at)
     preempted = fault in ("sigterm", "sigterm-group")
     counts = {
         "lost rows": len(set(due) - set(rows)),

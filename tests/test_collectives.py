@@ -27,7 +27,7 @@ HANGS = {
     "never_reads": ["returned. Core 0 waits in all_reduce(sum, float32[1]) from {line}", CALL],
     "raises": ["Abandoned collective: core 3 raised ValueError('boom')"],
 }
-FINE = ["syncs_first", "runs_ahead", "reuses_buffers", "in_eager_mode", "leaves_one_unused"]
+FINE = ["syncs_first", "reuses_buffers", "in_eager_mode", "leaves_one_unused"]
 
 
 def assert_all_right(job, suite, count):

@@ -139,7 +139,7 @@ def test_nothing_leaks_into_the_environment_and_nothing_warns(here, capfd, monke
         ({"mode": "ofline", "eager": False}, "Unknown mode 'ofline'. Use"),
         ({"mode": "online", "offline": True}, "contradicts"),
         ({"watch_model": "grads"}, "watch_model cannot be 'grads'. Give"),
-        ({"watch_log_freq": 0}, "must be 1 or more"),
+        ({"watch_log_freq": 0}, "watch_log_freq cannot be"),
     ],
 )
 def test_a_bad_argument_names_the_cause_and_the_cure(here, arguments, message):

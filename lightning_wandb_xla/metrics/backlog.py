@@ -195,8 +195,7 @@ class Backlog:
 
     def _can_run(self, snapshot: Snapshot) -> bool:
         """Raises the device's error. If the script has already had that, the outputs of its graph are lost."""
-        snapshot.wait_for_dispatch()
-        if not snapshot.is_filled():
+        if not snapshot.has_all_inputs():
             snapshot.release()
         return not snapshot.is_lost
 

@@ -41,7 +41,9 @@ class Snapshot:
         self._in_sync: dict[int, Tensor] = {}
         self._packs: list[tuple[list[int], Tensor]] = []
         self._on_host: dict[int, Any] = {}
-        self._unfilled: list[Tensor] = []
+        #: Computed tensors that the values come from. Any other input can be looked at only under the device's lock.
+        self._sources: list[Tensor] = []
+        self._has_other_inputs = False
         self._computing = threading.RLock()
         if tensors:
             self._take(dict(enumerate(tensors)))
@@ -51,12 +53,13 @@ class Snapshot:
         for index, tensor in tensors.items():
             original = xla_tensors.unwrapped(tensor)
             self._clones[index] = self._clone(original)
-            if xla_tensors.is_computed(original):
+            if is_computed := xla_tensors.is_computed(original):
+                self._sources.append(original)
+            self._has_other_inputs |= not is_computed
+            if is_computed or xla_tensors.borrows_a_buffer(original):
                 self.pending.pop(index, None)
             else:
                 self.pending[index] = _holding(original) if self.on_every_core else weakref.ref(tensor)
-        inputs = xla_tensors.inputs(list(self._clones.values()))
-        self._unfilled = [buffer for buffer in inputs if not xla_tensors.is_filled(buffer)]
         if not self.pending:
             self._pack_computed()
 
@@ -74,8 +77,14 @@ class Snapshot:
             xla_tensors.wait_for_dispatch(device)
 
     def is_filled(self) -> bool:
-        """Whether the device has accepted each graph that the values depend on."""
-        return all(map(xla_tensors.is_filled, self._unfilled))
+        """Whether the device has accepted the graphs of the computed values. It does not wait for the device's lock."""
+        return all(map(xla_tensors.is_filled, self._sources))
+
+    def has_all_inputs(self) -> bool:
+        """Wait for the device's lock, and return False if a graph has failed that the values depend on."""
+        self.wait_for_dispatch()
+        lazy = [*self._clones.values(), *(pack for _, pack in self._packs)] if self._has_other_inputs else []
+        return self.is_filled() and xla_tensors.has_all_inputs(lazy)
 
     def may_be_read_alone(self) -> bool:
         """Whether ``read`` needs nothing of any other core."""
@@ -95,11 +104,12 @@ class Snapshot:
             if computed := {index: clone for index, clone in self._clones.items() if index not in self.pending}:
                 self._on_host |= self._to_host(computed)
                 self._clones = {index: clone for index, clone in self._clones.items() if index in self.pending}
+                self._sources = []
 
     def _run(self, tensors: list[Tensor]) -> None:
         if tensors := [tensor for tensor in tensors if not xla_tensors.is_computed(tensor)]:
             xla_tensors.compute(tensors)
-            self._unfilled = tensors
+            self._sources, self._has_other_inputs = tensors, bool(self.pending)
 
     def read(self) -> None:
         """Wait for the values. It runs no graph that the other cores will not run too, and none with a collective."""
@@ -120,7 +130,7 @@ class Snapshot:
     def release(self) -> None:
         """Let go of the device. What has not been read by now is lost."""
         self.is_lost = self.values is None
-        self._clones, self._packs, self._unfilled, self.pending = {}, [], [], {}
+        self._clones, self._packs, self._sources, self.pending = {}, [], [], {}
 
     def drop_pending(self) -> None:
         self._clones = {index: clone for index, clone in self._clones.items() if index not in self.pending}
@@ -146,9 +156,11 @@ class Snapshot:
         """Clone the originals anew. A value is still pending if the sync has failed, or was for other tensors."""
         with self._computing:  # another thread would take it for readable before it is whole again
             originals, self._in_sync = self._in_sync, {}
+            self._has_other_inputs = False
             for index in self.pending.keys() - originals.keys():
                 if index not in self._clones or xla_tensors.is_computed(self._clones[index]):
                     del self.pending[index]
+            self._sources += [clone for index, clone in self._clones.items() if index not in self.pending]
             self._take(originals)
 
     def _unchanged(self) -> dict[int, Tensor]:

@@ -39,7 +39,7 @@ class Summary(Snapshot):
             super()._run(tensors)
             self.wait_for_dispatch()  # or the script's sync would fail if the device has no memory for this
         except RuntimeError as error:
-            self.fault, self._packs, self._unfilled = error, [], []
+            self.fault, self._packs, self._sources = error, [], []
 
     def _may_run_graphs(self) -> bool:
         return self.on_every_core

@@ -56,6 +56,8 @@ class Patch:
 
         A call with arguments that the replacement does not take, as a later release may make, is passed on.
         """
+        if all((self, module) in _applied or module not in sys.modules for module in self.modules):
+            return
 
         def make(module: str, original: Any) -> Any:
             signature = inspect.signature(replacement)

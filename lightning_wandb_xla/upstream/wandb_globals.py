@@ -89,7 +89,8 @@ def on_reset(hook: Callable[[], None]) -> None:
 
 def give_back() -> None:
     with patching.lock():
-        vars(wandb).update({name: value for name, value in _own.items() if _is_as_we_left_it(name)})
+        was_reset = bool(_ours) and vars(wandb).get("run") is None  # by wandb, as it finished our run
+        vars(wandb).update({name: value for name, value in _own.items() if was_reset or _is_as_we_left_it(name)})
         _own.clear()
         _ours.clear()
 

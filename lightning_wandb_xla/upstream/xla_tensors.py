@@ -46,10 +46,16 @@ def is_computed(tensor: Tensor) -> bool:
     return "XLAData: None" not in native()._get_xla_tensor_debug_info(tensor)
 
 
+def borrows_a_buffer(tensor: Tensor) -> bool:
+    """Whether it is pending in name only, as a clone or a copy of a computed tensor is. No sync gives it its own."""
+    return "] xla::device_data," in native()._get_xla_tensor_debug_info(tensor)
+
+
 def inputs(tensors: Sequence[Tensor]) -> list[Tensor]:
     """The buffers that these tensors are computed from. For the clone of a computed tensor, that is its buffer.
 
-    Only read them. An operation on one would keep XLA from reusing it for the tensor that owns it.
+    Call ``wait_for_dispatch`` first, or it may segfault. Only read them: an operation on one would keep XLA from
+    reusing it for the tensor that owns it.
     """
     return native()._get_tensors_xla_device_data_node(list(tensors))[1]
 
@@ -58,6 +64,13 @@ def is_filled(buffer: Tensor) -> bool:
     """False until the device has accepted the graph that computes it. If that failed, a read aborts the process."""
     info = native()._get_xla_tensor_debug_info(buffer)
     return "Data Handle: None" not in info and "NumShards: 0" not in info
+
+
+def has_all_inputs(tensors: Sequence[Tensor]) -> bool:
+    try:
+        return not tensors or all(map(is_filled, inputs(tensors)))
+    except RuntimeError:  # one has been reused
+        return False
 
 
 def are_same(first: Tensor, second: Tensor) -> bool:

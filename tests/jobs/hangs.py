@@ -1,6 +1,5 @@
 """Functions that would hang a TPU, and some that only look as if they would. A comment marks each line to blame."""
 
-import os
 import sys
 
 import common
@@ -94,15 +93,15 @@ def syncs_first(rank):
 
 
 def runs_ahead(rank):
-    """A sync does not wait for its own graph. Where the CPU reuses a buffer, the next one does."""
-    steps, weight = 3 if os.environ.get("XLA_ENABLE_PARAM_ALIASING") == "0" else 1, torch.zeros(1).to("xla")
+    """A sync does not wait for its graph, even if that changes a tensor in place, unless the CPU reuses its buffer."""
+    weight = torch.zeros(1).to("xla")
     if rank:
         common.wait_for("core 0 is ahead")
-    for _ in range(steps):
+    for _ in range(3):
         weight += total()
         torch_xla.sync()
     common.tell("core 0 is ahead")
-    assert weight.item() == 4 * steps
+    assert weight.item() == 12
 
 
 def reuses_buffers(rank):

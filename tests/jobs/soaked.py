@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import XLAStrategy
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 
-STEPS = 8
+STEPS = 12
 FAULTS = [None, None, None, "raise", "kill", "sigterm", "sigterm-group", "ctrl-c"]
 
 

@@ -58,12 +58,12 @@ def prepare(devices: int) -> None:
     """Before the first graph of a process that will make host calls.
 
     The CPU client cannot free a buffer that it gave to a graph for reuse until that graph has ended, and by chance that
-    wait falls in the very sync that starts it. So graphs run in torch-xla's own threads, under the device's lock: then
-    it is always the next sync that waits. Each device needs such a thread, in order to join the same collective.
+    wait falls in the very sync that starts it. So a process with one device runs its graphs under the device's lock:
+    then it is always the next sync that waits. With several, they would take turns, and never meet in a collective.
     """
-    if os.environ.get("XLA_ENABLE_PARAM_ALIASING") not in ("0", "false"):
-        os.environ["PJRT_CPU_ASYNC_CLIENT"] = "0"
-        os.environ["XLA_THREAD_POOL_SIZE"] = str(2 * devices + 2)
+    reuses_buffers = os.environ.get("XLA_ENABLE_PARAM_ALIASING") not in ("0", "false")
+    os.environ["PJRT_CPU_ASYNC_CLIENT"] = "0" if reuses_buffers and devices == 1 else "1"
+    os.environ["XLA_THREAD_POOL_SIZE"] = str(4 * devices)  # the wait may also fall in one of torch-xla's threads
 
 
 def call(label: str, function: Function, number: int, inputs: Sequence[Tensor], outputs: list[Spec]) -> list[Tensor]:
