@@ -36,6 +36,12 @@ def pytest_addoption(parser):
     parser.addoption("--require-xla", action="store_true", help="fail instead of skipping tests that need torch-xla")
 
 
+def pytest_ignore_collect(collection_path):
+    """Job scripts are no doctests."""
+    is_script = collection_path.suffix == ".py" and not collection_path.name.startswith("test_")
+    return is_script or None
+
+
 def pytest_collection_modifyitems(config, items):
     if importlib.util.find_spec("torch_xla"):
         return

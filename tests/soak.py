@@ -8,7 +8,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parent / "jobs"))
+sys.path.append(str(Path(__file__).parent / "support"))
 
 import common
 import conftest  # noqa: F401 (it keeps the jobs off the network)

@@ -2,7 +2,8 @@
 
 On SIGTERM we save what we can under a deadline, then do exactly what the earlier handler would have done. We never turn
 a graceful stop into a kill, and a SIGTERM never cuts short a shutdown that keeps to its deadline. Python lets only the
-main thread install a handler, so a logger that is constructed inside a PJRT thread has none.
+main thread install a handler, so a logger that is constructed inside a PJRT thread has none. A handler runs only once
+the main thread is back from native code. An XLA worker's cores are other threads, so it ends even while one hangs.
 """
 
 import contextlib

@@ -174,6 +174,7 @@ class Watcher:
             self._context.once(f"watch {cause}", f"watch() cannot see {what}.")
 
     def _named(self) -> list[tuple[str, nn.Parameter]]:
+        """Return the model's parameters. A tied one appears once."""
         return [] if (model := self.model) is None else list(model.named_parameters())
 
     def _on_xla(self) -> bool:

@@ -12,6 +12,7 @@ class ThreadRank:
     """Acts as the calling thread's ordinal. It is no ``int`` subclass, since C code would read a stale value."""
 
     def __index__(self) -> int:
+        """A thread that belongs to no core, since it was started before we came, gets the process's lowest rank."""
         core = cores.thread_core()
         return min(cores.seen, default=0) if core is None else core.ordinal
 

@@ -16,8 +16,8 @@ processes only hand over their rows. It does so on the first of these:
          ^                     |
          +----- SET_ASIDE <----+
 
-A run is set aside once more than ten later loggers have taken its place. It is finished on W&B, and opened again by the
-next write.
+A run is set aside once more than ten later loggers have taken its place, or the script calls ``wandb.init`` for one of
+its own. It is finished on W&B, and opened again by the next write.
 """
 
 import enum

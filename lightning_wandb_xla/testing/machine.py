@@ -55,7 +55,7 @@ class Machine:
         return self.hosts * self.processes * self.threads
 
     def ordinal(self, process: int, device: int) -> int:
-        """The process is counted over all hosts, and the device within its process."""
+        """Return a device's ordinal. It and the process are counted over all slices, the device within its process."""
         return (process * self.threads + device - self.first_core) % self.world
 
     def variables(self) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Every patch that the package makes. The feature that needs one applies it, and gives the replacement.
 
-``docs/patches.rst`` shows this list, and ``tests/test_upstream.py`` fails when upstream changes a target.
+``tests/project/test_upstream.py`` fails when upstream changes a target.
 """
 
 from lightning_wandb_xla.upstream.patching import Patch, Scope

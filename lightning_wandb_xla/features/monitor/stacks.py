@@ -2,6 +2,7 @@
 
 A thread of that process answers. If native code holds the GIL it cannot, and then a signal has ``faulthandler`` write
 them. That is the second choice, since it reads other threads' frames with no lock: safe only while none of them runs.
+On a v2 or v3 TPU a held GIL stops both of the process's cores, so a verdict may name both.
 """
 
 import contextlib

@@ -2,6 +2,7 @@
 
 The CPU's own collectives know one process only, so they abort or give wrong numbers. We replace the native functions
 and leave the Python above them as it is, with its checks, its bucketing and ``torch.distributed``'s ``xla`` backend.
+That backend's ``barrier`` does nothing, on a TPU too.
 """
 
 import functools

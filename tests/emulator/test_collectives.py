@@ -1,0 +1,146 @@
+"""The emulator's collectives give plain torch's numbers, and fail where a TPU would hang."""
+
+import re
+import socket
+import textwrap
+
+import pytest
+import torch
+from harness import ROOT, Job, free_port, script_named
+
+from lightning_wandb_xla.testing.collectives import Collective, CollectiveError
+from lightning_wandb_xla.testing.network import Absent, Network
+
+READ = "Read the tensor on every core, or call torch_xla.sync() on every core before the read."
+CALL = "Every core must call the same collectives"
+#: For each function of ``hangs.py``, what its error says. ``{line}`` is the line that the function's comment marks.
+HANGS = {
+    "reads_alone": ["Mismatched collective", "Core 2 ran it by reading a tensor at {line}.", READ],
+    "reads_once_more": ["Mismatched collective", "Core 1 ran it by reading a tensor at {line}.", READ],
+    "reads_what_the_others_drop": ["Mismatched collective", "Core 3 ran it by reading a tensor at {line}.", READ],
+    "reads_as_the_others_return": ["Abandoned collective", "Core 0 ran it by reading a tensor at {line}.", READ],
+    "fit_with_a_peek": ["Mismatched collective", "Core 1 ran it by reading a tensor at {line}.", READ],
+    "keeps_what_the_others_drop": ["core 1 is in all_reduce(sum, float32[1]) from {line}", "Keep the result"],
+    "other_shape": ["core 2 is in all_reduce(sum, float32[2]) from {line}", CALL],
+    "other_scale": ["from {line}. They differ in scale: 1.0 and 2.0", CALL],
+    "one_more": ["Abandoned collective", "Earlier, core 0's all_reduce(sum, float32[1]) from {line} met core 1's"],
+    "never_reads": ["returned. Core 0 waits in all_reduce(sum, float32[1]) from {line}", CALL],
+    "raises": ["Abandoned collective: core 3 raised ValueError('boom')"],
+}
+FINE = ["syncs_first", "reuses_buffers", "in_eager_mode", "leaves_one_unused"]
+
+
+def assert_all_right(job, suite, count):
+    assert [(note["checked"], note["wrong"]) for note in job.notes(suite)] == [(count, {})] * 4
+
+
+@pytest.mark.xla
+def test_those_of_xla_model(tmp_path):
+    job = Job(tmp_path, "every_collective.py", "lazy", layout="2x2", first_core=1).wait()
+    assert_all_right(job, "lazy", 36)
+    assert "cannot call Python from a graph" not in job.output
+
+
+@pytest.mark.xla
+def test_those_of_torch_distributed(tmp_path):
+    job = Job(tmp_path, "every_collective.py", "distributed", layout="4x1", env={"JOB_PORT": free_port()}).wait()
+    assert_all_right(job, "distributed", 14)
+    refused = {note["name"]: note["error"] for note in job.notes("refused")}
+    assert "ignores the group" in refused["functional group"] and "Use xm.collective_permute" in refused["send"]
+    assert "needs tensors on the core's XLA device" in refused["host tensor"]
+
+
+@pytest.mark.xla
+def test_without_the_host_call_they_are_eager_and_say_so(tmp_path):
+    job = Job(tmp_path, "every_collective.py", "eager", layout="2x2").wait()
+    assert_all_right(job, "eager", 36)
+    assert job.output.count("has no symbol renamed. So collectives run at once") == 1
+
+
+@pytest.fixture(scope="module")
+def hangs(tmp_path_factory):
+    """The timeout is beyond the harness's patience, so no error here comes from waiting."""
+    return Job(
+        tmp_path_factory.mktemp("job"), "--timeout", 9999, script_named("hangs.py"), *HANGS, *FINE, layout="2x2"
+    ).wait()
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("name", HANGS)
+def test_a_hang_is_an_error_that_names_the_core_the_line_and_the_cure(hangs, name):
+    lines = (script_named("hangs.py")).read_text().splitlines()
+    line = next((f"hangs.py:{i}" for i, text in enumerate(lines, 1) if text.endswith(f"# {name}")), None)
+    error = hangs.note(name)["error"]
+    assert error.startswith("CollectiveError: ")
+    assert [part for part in HANGS[name] if part.format(line=line) not in error] == [], error
+
+
+@pytest.mark.xla
+def test_a_read_that_fails_returns_no_value(hangs):
+    assert hangs.notes("went on") == []
+
+
+@pytest.mark.xla
+@pytest.mark.parametrize("name", FINE)
+def test_what_a_tpu_allows_passes(hangs, name):
+    assert hangs.note(name)["error"] is None
+
+
+@pytest.mark.xla
+def test_the_manual_opens_with_a_hang_and_its_real_error(tmp_path):
+    blocks = re.findall(r"code:: \w+\n\n((?:    .*\n)+)", (ROOT / "docs/testing.rst").read_text())
+    script, (command, *error) = textwrap.dedent(blocks[0]), textwrap.dedent(blocks[1]).splitlines()
+    (tmp_path / "hang.py").write_text(script)
+    assert script.count("\n") == 5 and command.endswith("emulate --layout 2x1 hang.py")
+    output = Job(tmp_path, tmp_path / "hang.py", layout="2x1").wait(1).output
+    assert output.rstrip().endswith("\n".join(error)) and len(error) == 3, output
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"groups": [[1, 2]]}, "in none of its groups"),
+        ({"groups": [[0, 1], [1, 2]]}, "names a core twice"),
+        ({"groups": [[0, 4]]}, "not among the 4"),
+        ({"count": 2}, "asked for 2 parts, and its group has 4"),
+        ({"split": 0}, "cannot split 6 into 4"),
+        ({"concat": 1}, "dimension"),
+        ({"op": "avg"}, "no reduction 'avg'"),
+        ({"op": "and"}, "needs integers"),
+        ({"pairs": ((0, 1), (2, 1))}, "a target once"),
+    ],
+)
+def test_a_call_that_xla_would_refuse(settings, message):
+    with pytest.raises(ValueError, match=message):
+        Collective.of("some", [torch.ones(6)], 0, 4, **settings)
+
+
+@pytest.fixture
+def address(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # A socket's path has to be short.
+    return "cores"
+
+
+def test_a_core_that_never_starts(address):
+    with pytest.raises(CollectiveError, match="Not all 2 cores had started after 0.01 s"):
+        Network(address, 1, 2, 0.01)
+
+
+@pytest.mark.parametrize(("dies", "reason"), [(True, "its process has ended"), (False, "had not joined it after")])
+def test_a_core_that_dies_or_stays_away(address, dies, reason):
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(f"{address}-0")
+        listener.listen()
+        network = Network(address, 1, 2, 9999 if dies else 0.01)
+        with listener.accept()[0] as other, pytest.raises(Absent) as caught:
+            if dies:
+                other.close()
+            network.exchange([0, 1], "hello")
+    assert caught.value.ordinal == 0 and reason in caught.value.farewell.how
+
+
+@pytest.mark.xla
+@pytest.mark.slow
+def test_without_the_reuse_of_buffers_a_core_runs_several_steps_ahead(tmp_path):
+    job = Job(tmp_path, "hangs.py", "runs_ahead", layout="2x2", env={"XLA_ENABLE_PARAM_ALIASING": "0"}).wait()
+    assert job.note("runs_ahead")["error"] is None

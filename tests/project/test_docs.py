@@ -1,0 +1,48 @@
+import inspect
+import re
+
+import pytest
+from harness import ROOT, Job
+from manual_examples import examples
+
+from lightning_wandb_xla import XlaSafeWandbLogger
+
+PAGES = [ROOT / "README.rst", ROOT / "CHANGELOG.rst", *sorted((ROOT / "docs").glob("*.rst"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_it_is_valid_and_its_links_lead_somewhere(page):
+    examples(page)  # raises on a warning
+    for target in re.findall(r"<([\w./-]+)>`_", page.read_text()):
+        assert (page.parent / target).exists()
+    assert page.name == "README.rst" or f"<{page.relative_to(ROOT)}>" in PAGES[0].read_text()
+
+
+def test_the_reference_names_every_new_parameter():
+    text = (ROOT / "docs/reference.rst").read_text()
+    parameters = inspect.signature(XlaSafeWandbLogger).parameters.values()
+    assert [one.name for one in parameters if one.kind is one.KEYWORD_ONLY and f"``{one.name}" not in text] == []
+
+
+def test_troubleshooting_quotes_our_real_messages():
+    source = "".join(file.read_text() for file in (ROOT / "lightning_wandb_xla").rglob("*.py"))
+    ours = (ROOT / "docs/troubleshooting.rst").read_text().partition("From this package")[2]
+    quotes = re.findall(r'"([^"]+)"', ours)
+    assert quotes and [quote for quote in quotes if quote not in source] == []
+
+
+@pytest.mark.xla
+@pytest.mark.slow
+def test_the_examples_run(tmp_path):
+    job = Job(tmp_path, "manual_examples.py", *PAGES, layout="v3-8").wait()
+    assert len(job.notes("example")) == sum(len(examples(page)) for page in PAGES) > 5
+    assert [run.exit_code for run in job.runs] == [0] * 9 and job.warnings == []
+
+
+@pytest.mark.xla
+@pytest.mark.slow
+def test_the_demo(tmp_path):
+    Job(tmp_path, ROOT / "examples/train.py", layout="v3-8").wait()
+    output = Job(tmp_path, ROOT / "examples/show_run.py", ".", "--picture", "demo.png").wait().output
+    assert "Runs: 1" in output and "24 rows for 24 steps" in output and "wandb sync" in output
+    assert re.findall(r"core (\d)", output) == list("01234567") and (tmp_path / "demo.png").stat().st_size > 10_000
