@@ -6,7 +6,7 @@ _wanted = False
 
 
 def turn_on() -> None:
-    """A logger has been constructed."""
+    """Have each later Trainer and Fabric get our callback, now that a logger exists."""
     global _wanted
     _wanted = True
 

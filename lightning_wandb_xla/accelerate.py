@@ -72,7 +72,7 @@ class XlaSafeWandbTracker(Holder, GeneralTracker):
     run = tracker
 
     def start(self) -> None:
-        """Accelerate calls this, ``log`` and ``finish`` on the main process alone."""
+        """Open the run. Accelerate calls this, ``log`` and ``finish`` on the main process alone."""
         self._session.experiment()
         self._session.join()
 
@@ -83,7 +83,7 @@ class XlaSafeWandbTracker(Holder, GeneralTracker):
         self._session.log(Row.of_user(values, step, commit), on_every_core=False)
 
     def log_images(self, values: dict[str, Any], step: int | None = None, **kwargs: Any) -> None:
-        """Each value is a list of images. As in Accelerate's own tracker, each key gets a call of ``log``."""
+        """Log each key's list of images. As in Accelerate's own tracker, each key gets a call of ``log``."""
         for key, images in values.items():
             if (read := self._session.read_media(key, images)) is not None:
                 self.log({key: [wandb.Image(image) for image in read]}, step, **kwargs)
@@ -97,14 +97,14 @@ class XlaSafeWandbTracker(Holder, GeneralTracker):
         step: int | None = None,
         **kwargs: Any,
     ) -> None:
-        """From ``columns`` and ``data``, or from a ``dataframe``."""
+        """Log a table made from ``columns`` and ``data``, or from a ``dataframe``."""
         if (read := self._session.read_media(table_name, [data])) is not None:
             self.log({table_name: wandb.Table(columns=columns, data=read[0], dataframe=dataframe)}, step, **kwargs)
 
     def watch(
         self, model: nn.Module, log: str | None = "gradients", log_freq: int = 100, log_graph: bool = True
     ) -> None:
-        """As the logger's ``watch``."""
+        """Log histograms of the model's gradients or parameters, as the logger's ``watch`` does."""
         self._session.watches.add(model, log, log_freq, log_graph)
 
     def finish(self, exit_code: int | None = None) -> None:

@@ -40,12 +40,12 @@ def start(work: Callable[[], T]) -> futures.Future[T]:
 
 
 def wait(future: futures.Future[T], seconds: float) -> bool:
-    """Whether it has ended in time."""
+    """Wait for the work, and return whether it has ended in time."""
     return bool(futures.wait([future], seconds).done)
 
 
 def poll(look: Callable[[], T], seconds: float) -> T:
-    """The first true value that ``look`` gives, or else its last one."""
+    """Call ``look`` until it gives a true value or the time is up, and return its last value."""
     end = time.monotonic() + seconds
     while not (found := look()) and time.monotonic() < end:
         time.sleep(0.01)
@@ -69,7 +69,7 @@ def in_background() -> bool:
 
 
 def reserve(count: int) -> None:
-    """Python 3.12.0 to 3.12.2 start no thread in an exit handler. There, keep ``count`` threads ready for ``start``."""
+    """Keep ``count`` threads ready on Python 3.12.0 to 3.12.2, which start no thread in an exit handler."""
 
     def serve(inbox: queue.SimpleQueue[Callable[[], None]]) -> None:
         while True:

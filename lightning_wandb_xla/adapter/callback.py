@@ -50,7 +50,7 @@ class RankMixin:
             session.progress(trainer.global_step)
 
     def on_validation_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        """For data that comes from no ``DataLoader``."""
+        """Count the batch as progress, even if it came from no ``DataLoader``."""
         for session in holder.sessions(trainer.loggers):
             session.progress()
 
@@ -72,7 +72,7 @@ class RankMixin:
                 session.call("note which run the checkpoint is from", functools.partial(note_origin, theirs))
 
     def on_after_setup(self, fabric: Any, module: Any) -> None:
-        """Fabric's one early hook. With one device, ``launch`` may never have been called."""
+        """Join the run under Fabric, whose one early hook this is. With one device there may be no ``launch``."""
         sessions = holder.sessions(fabric.loggers)
         if sessions or not self._is_automatic:
             ownership.claim(lightning.unwrapped(module))

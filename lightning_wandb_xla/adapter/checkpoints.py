@@ -9,7 +9,7 @@ from lightning_wandb_xla.upstream import lightning, xla, xla_tensors
 
 
 def describe(callback: Any, name: str, policy: str) -> list[dict[str, Any]]:
-    """Each checkpoint that the callback keeps now, with the stock logger's aliases and metadata."""
+    """Return each checkpoint that the callback keeps now, with the stock logger's aliases and metadata."""
     best = getattr(callback, "best_model_path", "")
     settings = {callback.__class__.__name__: lightning.checkpoint_settings(callback)}
     return [
@@ -25,7 +25,7 @@ def describe(callback: Any, name: str, policy: str) -> list[dict[str, Any]]:
 
 
 def times(callback: Any) -> dict[str, float]:
-    """When each of its local files was last written."""
+    """Return when each of the callback's local files was last written."""
     return {path: os.path.getmtime(path) for path in _scores(callback) if os.path.isfile(path)}
 
 

@@ -15,7 +15,7 @@ from lightning_wandb_xla.upstream import lightning, patches
 
 
 def install() -> None:
-    """For as long as a logger lives."""
+    """Patch Lightning's stages and checkpoints, for as long as a logger lives."""
     if is_any_alive():
         patches.TRAINER_STAGE.wrap(_trainer_stage)
         patches.FABRIC_LAUNCH.wrap(_fabric_launch)
@@ -42,7 +42,7 @@ def _trainer_core(trainer: Any, function: Callable[..., Any], /, *args: Any, **k
 
 
 def _prepare_data(original: Any, connector: Any) -> None:
-    """It runs on each core, once its rank is known and before every ``setup``."""
+    """Join the run. This runs on each core, once its rank is known and before every ``setup``."""
     trainer = connector.trainer
     _join(trainer.loggers, trainer.strategy, tell_all_hosts=True)
     reads.install_for_bar(trainer)

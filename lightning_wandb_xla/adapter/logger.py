@@ -35,7 +35,7 @@ _NAMED = ("entity", "group", "job_type", "tags", "notes", "mode")
 
 
 def _keeping_none(init: F) -> F:
-    """The stock logger's ``_wandb_init`` holds an argument that was given as None, which the signature cannot tell."""
+    """Keep an argument that was given as None in ``_wandb_init``, as the stock logger does."""
 
     @functools.wraps(init)
     def call(logger: Any, *args: Any, **kwargs: Any) -> None:
@@ -188,7 +188,7 @@ class LoggerMixin(Logger, _Stock):
         return self._held is not None
 
     def _follow_arguments(self) -> None:
-        """Scripts and frameworks change ``_wandb_init``, which the stock logger reads only as it creates the run."""
+        """Apply what the script has changed in ``_wandb_init``, which the stock logger reads only on first use."""
         if changed := options.changed_since(self._followed, self._wandb_init):
             self._followed = options.snapshot(self._wandb_init)
             self._session.update_arguments(changed, "a change to the logger's _wandb_init")

@@ -16,7 +16,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def is_mocked(experiment: object) -> bool:
-    """A plain function in the place of ``wandb.init`` may be a wrapper, so the session judges that by its result."""
+    """Whether wandb or the given run is a mock. The session judges a plain ``wandb.init`` wrapper by its result."""
     module = sys.modules.get("wandb")
     if module is not wandb or not isinstance(module, types.ModuleType) or hasattr(wandb.init, "mock_calls"):
         return True
@@ -24,7 +24,7 @@ def is_mocked(experiment: object) -> bool:
 
 
 def or_stock(creates: bool) -> Callable[[F], F]:
-    """For a method of the logger. ``creates``: it would open the run, and so may be the one to find a mock."""
+    """Make a method call the stock logger's if wandb is mocked. ``creates``: the method would open the run."""
 
     def decorate(method: F) -> F:
         @functools.wraps(method)

@@ -72,7 +72,7 @@ def install_for_bar(trainer: Any) -> None:
 
 @contextlib.contextmanager
 def settled(trainer: Any = None) -> Iterator[None]:
-    """Around a core's stage: no logger is left waiting after it."""
+    """Give the other loggers all their rows as a core's stage ends."""
     try:
         yield
     except BaseException:
@@ -179,7 +179,7 @@ def _log_deferred(loggers: list[Any], row: dict[str, Any], log: Callable[[Any, d
 
 
 def _other_log(original: Any, logger: Any, *args: Any, **kwargs: Any) -> Any:
-    """A direct call, such as ``LearningRateMonitor`` makes at each step, waits its turn and reads nothing."""
+    """Queue a direct call behind the deferred ones. ``LearningRateMonitor`` makes one at each step."""
     metrics = args[0] if args else kwargs.get("metrics")
     is_plain = isinstance(metrics, dict) and PLAIN.issuperset(map(type, metrics.values()))
     if not is_plain or not relay.of_this_core().is_waiting():
@@ -211,7 +211,7 @@ def _bar_read(original: Any, value: Any) -> Any:
 
 
 def _step_metrics(original: Any, connector: Any) -> dict[str, Any]:
-    """Lightning gathers all three kinds of metric several times a step, whichever it needs."""
+    """Gather a step's metrics without reading the bar's, which Lightning would do several times a step."""
     if thread.bar_values is not _BarValues.UNDECIDED or not _defers_bar(connector):
         return original(connector)
     with thread.having("bar_values", _BarValues.STAY_TENSORS):
@@ -236,7 +236,7 @@ def _batch_end(original: Any, connector: Any) -> None:
 
 
 def _bar_metrics(original: Any, connector: Any) -> dict[str, Any]:
-    """A bar gets what has been read. Any other caller gets this step's values, as it would without us."""
+    """Give a bar the values that have been read, and any other caller this step's, as it gets without us."""
     if (bar := _bars.get(connector)) is not None:
         lightning_metrics.shown(connector).update(bar.arrived())
     is_for_bar = lightning_metrics.is_called_by(connector.trainer.progress_bar_callback)

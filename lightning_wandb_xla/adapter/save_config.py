@@ -43,7 +43,7 @@ class SaveConfigMixin:
 
 
 def _public(value: Any) -> Any:
-    """A credential's entry is left out, so that the saved file can be launched with the key in the environment."""
+    """Return the config without its credentials, so that it can be launched with the key in the environment."""
     if isinstance(value, dict):
         return {name: _public(item) for name, item in value.items() if not credentials.is_secret(name, item)}
     return [_public(item) for item in value] if isinstance(value, list) else credentials.hide_in(value)

@@ -7,11 +7,17 @@ from lightning_wandb_xla.session import Session, stored
 
 
 class Handle:
-    """Unpickling fills it with the fields of today's ``Handle``, and with ``config`` and ``locked``."""
+    """A handle of format 1.
+
+    Unpickling fills it with the fields of today's ``Handle``, and with ``config`` and ``locked``.
+    """
 
 
 class Journal:
-    """Unpickling fills it with ``config`` and ``calls``."""
+    """The buffered calls of format 1.
+
+    Unpickling fills it with ``config`` and ``calls``.
+    """
 
 
 def arrive(cls: type, key: str, init: dict[str, Any], old: Handle | None, state: dict[str, Any]) -> Session:
@@ -41,7 +47,7 @@ def StandIn(session: Session) -> Any:
 
 
 def migrated(state: dict[str, Any]) -> dict[str, Any]:
-    """A logger's or a tracker's attributes, under today's names."""
+    """Return a logger's or a tracker's attributes under today's names."""
     if "_recorder" not in state:
         return state
     state = dict(state)

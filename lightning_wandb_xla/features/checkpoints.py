@@ -41,7 +41,7 @@ class UploadCheckpoints(Feature):
             self._upload(checkpoints)
 
     def on_tick(self) -> None:
-        """In a thread of its own, since a long upload must not hold up the other features."""
+        """Look for the missing ones in a thread of its own, so that a long upload holds up no other feature."""
         if self._missing and (self._looking is None or self._looking.done()):
             self._looking = deadline.start(lambda: self._upload([]))
 
@@ -54,7 +54,7 @@ class UploadCheckpoints(Feature):
             self.before_last_flush()
 
     def before_last_flush(self) -> None:
-        """A checkpoint that does not exist by now never will."""
+        """Upload the rest, and warn of those that are missing: they will not appear any more."""
         with self._lock:
             self._upload_all()
             missing, self._missing = self._missing, {}
@@ -103,7 +103,7 @@ def _is_remote(path: str) -> bool:
 
 
 def _stamp(path: str) -> list[Any]:
-    """Changes when the checkpoint is written again, and is empty if there is none. Local ones sort by age."""
+    """Return a value that changes when the checkpoint is written, and is empty if there is none. Older sorts first."""
     try:
         if _is_remote(path):
             fs, inner = url_to_fs(path)

@@ -54,7 +54,7 @@ class PerCore(Feature):
         self.on_tick()  # an earlier process's rows come before ours, whose numbers start again
 
     def on_tick(self) -> None:
-        """The launcher has the run open as well as the writer. If both collected, they would swap rows."""
+        """Collect the rows, unless the writer runs elsewhere. If the launcher collected too, they would swap rows."""
         if not failures.run_only_elsewhere(self.channel.folder):
             self.before_last_flush()
 
@@ -121,7 +121,7 @@ class Outbox:
         return {}
 
     def refuse(self, key: object, error: object) -> None:
-        """The writer says so, of the same value in the main row."""
+        """Say nothing: the writer warns of the same value in the main row."""
 
     def add(self, row: Row) -> None:
         number = next(self._numbers)
@@ -138,7 +138,7 @@ class Outbox:
         return len(mine)
 
     def _name(self, number: int) -> str:
-        """A plain child of the writer has its ordinal too."""
+        """Return a row's note. It has the process id, since a plain child of the writer has its ordinal too."""
         return notes.CORE_ROW.of(f"{number:012d}", os.getpid(), self._ordinal)
 
 

@@ -29,7 +29,7 @@ def is_secret(name: object, value: Any) -> bool:
 
 
 def given_settings(arguments: dict[str, Any]) -> dict[str, Any]:
-    """What ``wandb.init``'s ``settings`` argument sets, whether it is a dict or a ``wandb.Settings``."""
+    """Return what ``wandb.init``'s ``settings`` argument sets, whether it is a dict or a ``wandb.Settings``."""
     settings = nested.resolved(arguments.get("settings")) or {}
     if isinstance(settings, dict):
         return settings
@@ -37,20 +37,20 @@ def given_settings(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def remember(arguments: dict[str, Any]) -> dict[str, Any]:
-    """The credentials among ``wandb.init``'s arguments. From now on ``hide`` knows them."""
+    """Return the credentials among ``wandb.init``'s arguments. From now on ``hide`` knows them."""
     secrets = {name: value for name, value in given_settings(arguments).items() if is_secret(name, value)}
     _known.update(text for text in nested.leaves(secrets) if isinstance(text, str))
     return secrets
 
 
 def remember_logins() -> None:
-    """wandb reads ``~/.netrc`` only once it has written the config to its own log."""
+    """Learn the keys in ``~/.netrc``, which wandb reads only once it has written the config to its log."""
     with contextlib.suppress(OSError, ValueError, netrc.NetrcParseError):
         _known.update(password for _, _, password in netrc.netrc(os.environ.get("NETRC")).hosts.values() if password)
 
 
 def without(arguments: dict[str, Any]) -> dict[str, Any]:
-    """``wandb.init``'s arguments as they may be pickled."""
+    """Return ``wandb.init``'s arguments without credentials, so that they may be pickled."""
     if secrets := remember(arguments):
         public = {name: value for name, value in given_settings(arguments).items() if name not in secrets}
         arguments = {**arguments, "settings": public}
@@ -97,6 +97,6 @@ def withdraw(key: str) -> None:
 
 
 def received(key: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Undoes ``without``, in a worker."""
+    """Put the credentials back into the arguments, in a worker."""
     secrets = json.loads(os.environ.get(_variable(key), "{}"))
     return {**arguments, "settings": {**given_settings(arguments), **secrets}} if secrets else arguments

@@ -46,7 +46,7 @@ def summary(error: BaseException) -> str:
 
 
 def post(folder: SharedFolder, ordinal: int | None, error: BaseException) -> None:
-    """A core's first error stands: what follows it, such as its ``SystemExit``, does not name the cause."""
+    """Note a core's first error. What follows it, such as its ``SystemExit``, does not name the cause."""
     name, who = ("launcher", "the launcher") if ordinal is None else (ordinal, f"core {ordinal}")
     if ordinal is None or not folder.read(notes.FAILURE.of(name)):
         at, dead = time.monotonic(), list(_cores(folder, alive=False))
@@ -60,7 +60,7 @@ def traceback_of(error: BaseException) -> str:
 
 
 def announce(ordinal: int, error: BaseException) -> None:
-    """The launcher prints it only when every other core has returned, which on a TPU they never do."""
+    """Print a core's error now. The launcher would wait for the other cores, which on a TPU never return."""
     notices.write(f"Core {ordinal} failed:\n{traceback_of(error)}")
 
 
@@ -72,7 +72,7 @@ def _formatted(format: Callable[[BaseException], list[str]], error: BaseExceptio
 
 
 def _cores(folder: SharedFolder, alive: bool) -> dict[str, int]:
-    """Each one's note, and its process."""
+    """Return the note and the process of each core that is alive, or of each that has died."""
     return {name: pid for name, pid in folder.read_all(notes.RUNNING.each).items() if is_alive(pid) == alive}
 
 
@@ -91,7 +91,7 @@ def any_raised(folder: SharedFolder) -> bool:
 
 
 def found(folder: SharedFolder) -> list[list[str]]:
-    """A line and a traceback for each failure. The earliest comes first, since it tends to cause the others."""
+    """Return a line and a traceback for each failure. The earliest comes first: it tends to cause the others."""
     raised = sorted(_Raised(*note) for note in folder.read_all(notes.FAILURE.each).values())
     dead = {
         name: [f"core {name.removeprefix(notes.RUNNING.each)}: its process died", ""]

@@ -34,12 +34,12 @@ def _status(pid: int) -> list[str]:
 
 
 def process_name(pid: int) -> str:
-    """Containers reuse process ids, and a killed job leaves its folders behind, so add the start time where known."""
+    """Return a process's id with its start time, since containers reuse ids and a killed job leaves its folders."""
     return ".".join([str(pid), *_status(pid)[19:20]])
 
 
 def is_alive(pid: int) -> bool:
-    """A process that has died is not, even if its parent has yet to notice."""
+    """Whether the process runs. One that has died does not, even if its parent has yet to notice."""
     try:
         os.kill(pid, 0)
     except OSError:
@@ -48,7 +48,7 @@ def is_alive(pid: int) -> bool:
 
 
 def launcher_is_alive(key: str) -> bool:
-    """A key begins with the name of the process that started the job."""
+    """Whether the process that started the job runs. A key begins with its name."""
     name = key.partition("-")[0]
     pid = int(name.partition(".")[0])
     return is_alive(pid) and process_name(pid) in (name, str(pid))
@@ -63,7 +63,7 @@ def path_for(key: str) -> str:
 
 
 def _is_anothers(folder: Path) -> bool:
-    """The name can be guessed, so another user may have made it first, with notes that we would believe."""
+    """Whether another user owns our top folder. Its name can be guessed, and we would believe their notes."""
     return os.path.lexists(folder) and folder.name.startswith(_ROOT) and folder.lstat().st_uid != os.getuid()
 
 
@@ -104,7 +104,7 @@ class SharedFolder:
         return os.path.exists(self.path / name)
 
     def post(self, name: str, value: Any = True, keep: bool = True) -> bool:
-        """Whether others can now read it. With ``keep``, this process remembers it too."""
+        """Write a note, and return whether others can now read it. With ``keep``, this process remembers it too."""
         with self.lock:
             first = not self._mine
             self._mine[self._marker] = True
@@ -116,7 +116,7 @@ class SharedFolder:
             return written
 
     def claim(self, name: str) -> bool:
-        """True for the first process of the host to ask, and for each one if the folder cannot be written to."""
+        """Return True to the first process of the host that asks, and to each if the folder cannot be written to."""
         try:
             (self.path / name).touch(exist_ok=False)
         except OSError as error:
@@ -144,7 +144,7 @@ class SharedFolder:
         return {name: value for name in wanted if (value := self.read(name)) is not None}
 
     def take_all(self, prefix: str) -> dict[str, Any]:
-        """Read and remove them. Of several processes that try at once, one gets each note."""
+        """Read and remove the notes with this prefix. Of several processes that try at once, one gets each note."""
         taken = {}
         for name, value in self.read_all(prefix).items():
             with contextlib.suppress(OSError):

@@ -7,7 +7,7 @@ from lightning_wandb_xla.upstream import wandb_config, wandb_run, wandb_service
 
 
 class Handle(NamedTuple):
-    """Small, since every pickle of the logger holds it. ``id`` is also what a worker attaches by."""
+    """Names a run. It is small, since every pickle of the logger holds it."""
 
     id: str
     name: str | None
@@ -38,7 +38,7 @@ class Handle(NamedTuple):
 
 
 class Details(NamedTuple):
-    """What may change, and may be of any size. It travels by the shared folder."""
+    """A run's config and labels. They may change and be of any size, and so travel by the shared folder."""
 
     config: dict[str, Any]
     locked: list[str]  # the keys that a sweep has set

@@ -26,7 +26,7 @@ _exchanges = itertools.count()
 
 
 class Message(NamedTuple):
-    """From the writer to every core, as a stage begins. The first two are a ``Handle`` and its ``Details``."""
+    """What the writer tells every core as a stage begins. The first two are a ``Handle`` and its ``Details``."""
 
     handle: Any = None
     details: Any = None
@@ -37,7 +37,7 @@ class Message(NamedTuple):
 
 
 def exchange(message: Message, core: Core) -> Message:
-    """Every core calls this, and gets what ordinal 0 gave."""
+    """Return the writer's message on every core. Every core has to call it."""
     data: bytes | None = _encode(message) if core.ordinal == 0 else b""
     if cores.thread_core():
         data = xla.gather(data or b"")[0]  # even with nothing to say: it makes this host's folder ready to read
@@ -70,7 +70,7 @@ class Directory:
         self._expected: bool | None = None  # another core is creating the run now; False once we have waited
 
     def set_logger_index(self, number: int) -> None:
-        """It counts the loggers that this process has constructed. Under torchrun it is all that two ranks share."""
+        """Set how many loggers this process constructed before. Under torchrun that is all that two ranks share."""
         self._number = number
 
     def publish(self, handle: Handle, details: Details) -> None:
@@ -80,19 +80,19 @@ class Directory:
             torch.store_set(f"logger-{self._number}", _encode(Message(handle, details)))
 
     def share(self, details: Details) -> bool:
-        """Whether the other processes of this host can now read them."""
+        """Post the details, and return whether the other processes of this host can now read them."""
         if details == self._details and self._folder.is_readable(notes.DETAILS):
             return True
         self._details = details
         return self._folder.post(notes.DETAILS, details)
 
     def pass_on(self, handle: Handle, details: Details) -> None:
-        """On a host that is not the writer's, for its launcher."""
+        """Tell the launcher of a host that is not the writer's of the run."""
         self.share(details)
         self._folder.post(notes.REMOTE_RUN, handle)
 
     def learn(self, details: Details | None) -> None:
-        """With None, the folder has newer ones."""
+        """Remember the run's details. With None, read them from the folder next time."""
         self._details, self._inherited = details, None
 
     def inherit(self, parents: "Directory") -> None:

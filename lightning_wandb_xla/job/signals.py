@@ -48,7 +48,7 @@ class _Shutdown:
                 os.kill(os.getpid(), signal.SIGTERM)
 
     def postpones(self, seconds: float | None) -> bool:
-        """If so, the signal comes again when the shutdown is over, or after ``seconds``."""
+        """Whether SIGTERM has to wait. If so, it comes again when the shutdown is over, or after ``seconds``."""
         if not self._depth or self._is_overdue:
             return False
         if not self._is_postponed and seconds is not None:
@@ -104,7 +104,7 @@ class _OnTerm:
 
 
 def _within(seconds: float, work: Action, fatal: bool) -> None:
-    """In another thread, since the signal may have interrupted this one while it held a lock that ``work`` needs."""
+    """Do ``work`` in another thread, since the signal may have interrupted this one while it held a lock."""
     task, end = deadline.start(work), time.monotonic() + seconds
     while not task.done() and time.monotonic() < end:
         # Other handlers raise in here, such as torch's when a DataLoader worker dies. If we are dying, no one cares.
@@ -125,9 +125,10 @@ def _in_main_thread() -> bool:
 
 
 def install(is_needed: Callable[[], object], flush: Action, finish: Action, exit: Action) -> None:
-    """``flush`` runs on every SIGTERM, and ``finish`` only when the process is about to die of it.
+    """Handle SIGTERM.
 
-    In a pool's worker that has no task, ``exit`` runs in their place.
+    ``flush`` runs on every SIGTERM, and ``finish`` only when the process is about to die of it. In a pool's worker that
+    has no task, ``exit`` runs in their place.
     """
     current = signal.getsignal(signal.SIGTERM)  # None: set by C code, which we could not call
     if _in_main_thread() and current not in (None, signal.SIG_IGN) and not isinstance(current, _OnTerm):
@@ -141,9 +142,10 @@ def uninstall() -> None:
 
 
 class _Fork(threading.local):
-    """Python forgets a signal that a child catches as it is forked. So SIGTERM waits until our handler is gone.
+    """Blocks SIGTERM during a fork.
 
-    Changing the mask runs other signals' handlers, which may raise. So the flag is set first and cleared last.
+    Python forgets a signal that a child catches as it is forked. So SIGTERM waits until our handler is gone. Changing
+    the mask runs other signals' handlers, which may raise. So the flag is set first and cleared last.
     """
 
     _is_held = False
@@ -173,7 +175,7 @@ os.register_at_fork(before=_fork.hold, after_in_parent=_fork.release, after_in_c
 
 @contextlib.contextmanager
 def interrupt_stops_workers() -> Iterator[None]:
-    """Ctrl-C reaches no PJRT thread, and torch-xla's launcher would wait for them to train to the end."""
+    """Make Ctrl-C stop the XLA workers. It reaches no PJRT thread, so they would train to the end."""
     if not _in_main_thread() or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return

@@ -70,7 +70,10 @@ class Backlog:
     # Logging
 
     def hold(self, snapshot: Snapshot, keys: frozenset[object], entry: Entry | None) -> None:
-        """Every core calls it for each snapshot, with an entry if it will read it. ``keys`` name the pending values."""
+        """Keep a snapshot safe.
+
+        Every core calls it, with an entry if it will read it. ``keys`` name the pending values.
+        """
         if not snapshot.is_unread:  # it has no tensors
             return None if entry is None else self.add(entry)
         xla_syncs.around_sync(_around_sync, raise_error)
@@ -121,7 +124,7 @@ class Backlog:
 
     @contextlib.contextmanager
     def around_sync(self, tensors: Sequence[Tensor] | None) -> Iterator[None]:
-        """``tensors`` are those that the sync computes, or None for all."""
+        """Read what is due, and keep the rest safe across a sync of these ``tensors``, or of all if None."""
         with self._on_device():
             for snapshot in self._unread(logged_by=self._syncs - LAG):
                 self._read(snapshot)
@@ -139,7 +142,7 @@ class Backlog:
         self._send_ready()  # only now, since the device would be idle meanwhile
 
     def _take_back_from_sync(self) -> None:
-        """Also for a signal handler that comes here in the middle of a sync."""
+        """Clone what the sync has computed for us. A signal handler may come here in the middle of one."""
         while self._in_sync:
             self._in_sync.pop().after_sync()
         self._sort_pending()
@@ -158,7 +161,7 @@ class Backlog:
         self.flush()
 
     def compute_the_rest(self) -> None:
-        """As the core leaves. Every core has to call it."""
+        """Compute and send all that is left. Every core has to call it as it leaves."""
         with self._on_device():
             self._compute_pending()
             for snapshot in self._pending:
@@ -167,7 +170,7 @@ class Backlog:
             self._settle()
 
     def read_now(self, snapshot: Snapshot) -> None:
-        """If it is pending, every core has to call it."""
+        """Wait for one snapshot's values. If it is pending, every core has to call this."""
         with self._on_device():
             if snapshot.pending:
                 self._compute_pending()
@@ -175,7 +178,7 @@ class Backlog:
         self._send_ready()
 
     def _compute_pending(self) -> None:
-        """As a read would, so it runs no more than the stock logger's graphs, should the other cores not log these."""
+        """Start the pending values' graphs. They are those that the stock logger's reads would run."""
         for snapshot in self._pending:
             if snapshot.on_every_core:
                 self._run(snapshot, snapshot.compute)
@@ -194,7 +197,7 @@ class Backlog:
         self._borrowing = []
 
     def _can_run(self, snapshot: Snapshot) -> bool:
-        """Raises the device's error. If the script has already had that, the outputs of its graph are lost."""
+        """Whether the snapshot's graph has its inputs. Raises the device's error, after which it has not."""
         if not snapshot.has_all_inputs():
             snapshot.release()
         return not snapshot.is_lost
@@ -212,7 +215,7 @@ class Backlog:
             self._run(snapshot, snapshot.read)
 
     def _unread(self, logged_by: int) -> list[Snapshot]:
-        """Of the entries that were logged before that many syncs had ended, as far as one core may read them alone."""
+        """Return the snapshots that one core may read alone, of those logged before that many syncs had ended."""
         due = itertools.takewhile(lambda item: item[1] <= logged_by, list(self._entries))
         snapshots = [entry.snapshot for entry, _ in due if entry.snapshot is not None]
         return [snapshot for snapshot in snapshots if snapshot.is_unread and snapshot.may_be_read_alone()]
@@ -230,7 +233,7 @@ class Backlog:
         self._send_ready()
 
     def abandon(self) -> None:
-        """As the core leaves with an error: the other cores will run nothing more, and its device may hang."""
+        """Send what can be read within a deadline, and count the rest as lost. After an error the device may hang."""
         self._take_back_from_sync()
         for entry, _ in list(self._entries):
             if entry.snapshot is not None and not self._read_within_deadline(entry.snapshot):
@@ -302,7 +305,7 @@ def of_this_core() -> Backlog:
 
 
 def of_all_cores() -> list[Backlog]:
-    """Of this process."""
+    """Return the backlogs of this process's cores."""
     return list(_backlogs.values())
 
 

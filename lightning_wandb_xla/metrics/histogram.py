@@ -21,7 +21,7 @@ _EDGES = np.linspace((1, 0), (0, 1), BINS + 1)
 
 
 class Stats(NamedTuple):
-    """All but ``nonfinite`` describe the finite values."""
+    """One tensor's statistics. All but ``nonfinite`` describe its finite values."""
 
     counts: list[int]
     low: float
@@ -30,7 +30,7 @@ class Stats(NamedTuple):
     nonfinite: int
 
     def as_row(self, kind: str, name: str) -> dict[str, Any]:
-        """In the form that ``wandb.watch`` stores."""
+        """Return them in the form that ``wandb.watch`` stores."""
         row: dict[str, Any] = {f"{kind}_nonfinite/{name}": self.nonfinite}
         if total := sum(self.counts):
             if self.low == self.high:
@@ -44,7 +44,7 @@ class Stats(NamedTuple):
 
 
 def stats(tensor: Tensor) -> Stats:
-    """For any tensor that is not on an XLA device."""
+    """Measure a tensor that is not on an XLA device."""
     tensor, zeros = tensor.detach(), 0
     if tensor.layout != torch.strided:
         values = tensor.to_sparse_coo().coalesce().values()
@@ -66,7 +66,10 @@ def stats(tensor: Tensor) -> Stats:
         scale = 1.0 if _is_moderate(low, high) else 2.0 ** (math.frexp(max(-low, high))[1] - 1)
         for i, chunk in enumerate(chunks):
             chunk = chunk[chunk.isfinite()] if i in dirty else chunk
-            chunk = chunk.double() / scale if scale != 1 else chunk if chunk.dtype == torch.float64 else chunk.float()
+            if scale != 1:
+                chunk = chunk.double() / scale
+            elif chunk.dtype != torch.float64:
+                chunk = chunk.float()
             index = _bin(chunk, low / scale, (high / scale - low / scale) / BINS)
             counts += index.bincount(minlength=BINS).cpu().numpy()
             # On a CPU, vector_norm is off by several percent for a chunk of like values.
@@ -93,7 +96,7 @@ def stats_of_all(tensors: Sequence[Tensor]) -> list[Stats]:
 
 @torch.no_grad()
 def _stats_of_alike(tensors: list[Tensor]) -> list[Stats | None]:
-    """None stands for a tensor with values that are not finite or not moderate."""
+    """Measure tensors of one shape together. None stands for one with values that are not finite or moderate."""
     rows = torch.stack(tensors).reshape(len(tensors), -1).float()
     lows, highs, norms = rows.amin(1, True), rows.amax(1, True), torch.linalg.vector_norm(rows, dim=1, keepdim=True)
     offsets = torch.arange(0, len(rows) * BINS, BINS, dtype=torch.int32, device=rows.device)
@@ -106,7 +109,7 @@ def _stats_of_alike(tensors: list[Tensor]) -> list[Stats | None]:
 
 
 def _is_moderate(low: float, high: float) -> bool:
-    """Very large or very small values would overflow float32 in the bins' width, or in their squares."""
+    """Whether float32 will do. Very large or very small values would overflow the bins' width, or their squares."""
     return 1e-12 < max(-low, high) < 1e12 or low == high == 0
 
 

@@ -35,7 +35,10 @@ class Layout(NamedTuple):
 
 
 def constant(like: Op, value: float, dtype: str = "f32") -> Op:
-    """A float goes by way of its bits, since ``XLA_USE_BF16`` would round it."""
+    """Return a scalar in the graph of ``like``.
+
+    A float goes by way of its bits, since ``XLA_USE_BF16`` would round it.
+    """
     if dtype != "f32":
         return xb.Op.scalar(like.builder(), value, dtype)
     return constant(like, struct.unpack("i", struct.pack("f", value))[0], "s32").bitcast(dtype)
@@ -70,7 +73,7 @@ def _fold_alike(update: Update, tables: list[Op], first: int, tensors: Sequence[
 
 
 def _tree(tensors: Sequence[Op]) -> Op:
-    """Nested pairs. The lowest bit of a tensor's index says which half holds it, and so on."""
+    """Arrange the tensors in nested pairs. The lowest bit of a tensor's index says which half holds it, and so on."""
     return tensors[0] if len(tensors) == 1 else xb.Op.tuple([_tree(tensors[0::2]), _tree(tensors[1::2])])
 
 
@@ -88,7 +91,7 @@ def _pick(tree: Op, *rest: Op, block: list[int]) -> Op:
 
 
 def _fold_blocks(update: Update, rows: list[Op], shape: Sequence[int], tree: Op, extents: Op, *bits: Op) -> list[Op]:
-    """Blocks keep the tensor's axes. To flatten it would copy it on a TPU, and might overflow a 32-bit index."""
+    """Run ``update`` over one tensor's blocks. They keep its axes, since to flatten it would copy it on a TPU."""
     dtype = extents.shape().dtype
     block: list[int] = []
     for size in reversed(shape):

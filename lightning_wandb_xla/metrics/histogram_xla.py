@@ -29,7 +29,7 @@ _BASE = 1 << 16
 
 
 def compute(tensors: Sequence[Tensor]) -> Tensor:
-    """Pending, with one row a tensor, and whole on every device. No tensor may be empty."""
+    """Return the statistics as a pending tensor, with one row for each of these. None of them may be empty."""
     layouts = [Layout(tuple(t.shape), str(t.dtype), xla_sharding.sharding(t)) for t in tensors]
     order = sorted(range(len(tensors)), key=layouts.__getitem__)
     whole, sharded = ([i for i in order if bool(layouts[i].sharding) is wanted] for wanted in (False, True))
@@ -42,7 +42,7 @@ def compute(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def decode(result: Tensor) -> list[Stats]:
-    """From a copy of ``compute``'s result on the host, in the order of its tensors."""
+    """Return each tensor's statistics, from a copy of ``compute``'s result on the host."""
     rows = result.numpy()
     rows = rows[rows[:, 0].argsort()]
     sizes = rows[:, 1].astype("int64") * _BASE + rows[:, 2]
@@ -55,7 +55,7 @@ def decode(result: Tensor) -> list[Stats]:
 
 
 def _sharded(*tensors: Tensor, layouts: list[Layout]) -> Tensor:
-    """``_whole`` in pieces, since the builder has no all-reduce."""
+    """Do what ``_whole`` does in pieces, since the builder has no all-reduce."""
     devices = xr.global_runtime_device_count()
     mesh = xs.Mesh(list(range(devices)), (devices,))
     numbers = torch.arange(devices, dtype=torch.int32, device=tensors[0].device)

@@ -35,7 +35,7 @@ def can_defer() -> bool:
 
 
 class Recorder:
-    """Every core makes each call. ``sink`` is None on a core that only has to hold the same tensors."""
+    """Sends one logger's rows. Every core makes each call, and one that only holds the tensors has no ``sink``."""
 
     def __init__(self, sender: Sender, losses: Losses, pending_keys: PendingKeys, once: Once) -> None:
         self._sender, self._losses, self._pending_keys, self._once = sender, losses, pending_keys, once
@@ -43,7 +43,7 @@ class Recorder:
 
     @property
     def held_rows(self) -> int:
-        """Of all the cores."""
+        """How many rows this process's cores have yet to read."""
         return sum(one.rows(self._losses) for one in backlog.of_all_cores()) + relay.rows_for_subclasses()
 
     def record(self, row: Row, core: Core, sink: Sink | None, defer: bool = False, on_every_core: bool = True) -> None:
@@ -85,7 +85,7 @@ class Recorder:
         backlog.of_this_core().hold(snapshot, frozenset((self, key) for key in keys), entry)
 
     def read_now(self, key: str, value: Any, core: Core, is_writer: bool) -> Any:
-        """For media, which wandb builds at once and with tensor operations. A pending tensor is read on every core."""
+        """Return media with its tensors on the host, since wandb builds it at once. Every core reads a pending one."""
         backlog.raise_error()
         is_pending = not all(map(xla_tensors.is_computed, values.on_xla(value)))
         if is_pending and core.world != 1:

@@ -49,7 +49,7 @@ class Snapshot:
             self._take(dict(enumerate(tensors)))
 
     def _take(self, tensors: dict[int, Tensor]) -> None:
-        """All that needs no lock is done here, since the device may be idle when we next hold that."""
+        """Clone the tensors, and do all else that needs no lock: the device may be idle when we next hold that."""
         for index, tensor in tensors.items():
             original = xla_tensors.unwrapped(tensor)
             self._clones[index] = self._clone(original)
@@ -170,14 +170,14 @@ class Snapshot:
     # What a subclass may do otherwise
 
     def _may_run_graphs(self) -> bool:
-        """Under SPMD a graph spans all hosts, and a script may log a computed tensor on one of them alone."""
+        """Whether to copy on the device. A graph under SPMD spans all hosts, and one of them may log alone."""
         return self.on_every_core and not xla.is_spmd_on_several_hosts()
 
     def _clone(self, tensor: Tensor) -> Tensor:
         return tensor.clone()
 
     def _pack(self, clones: dict[int, Tensor]) -> list[tuple[list[int], Tensor]]:
-        """Few buffers are quicker to make and to read than many."""
+        """Stack the values that are alike, since few buffers are quicker to make and to read than many."""
         alike = collections.defaultdict(list)
         for index, clone in clones.items():
             alike[xla_tensors.kind(clone)].append(index)
@@ -198,7 +198,7 @@ def _holding(tensor: Tensor) -> Callable[[], Tensor]:
 
 
 def computed(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The same values, with none pending. It starts the graph that a read would, and does not wait for it."""
+    """Return the same values with none pending. It starts the graph that a read would, and does not wait for it."""
     values = [tensor if xla_tensors.is_computed(tensor) else tensor.detach().clone() for tensor in tensors]
     xla_tensors.compute([value for value in values if not xla_tensors.is_computed(value)])
     return values

@@ -21,7 +21,7 @@ class Listener(Protocol):
         """Whether this optimizer's steps are any of its business."""
 
     def before_step(self, optimizer: Optimizer) -> Callable[[], None] | None:
-        """May return something to call once the gradients are final."""
+        """Hear that a step begins. It may return something to call once the gradients are final."""
 
     def after_step(self, optimizer: Optimizer) -> None: ...
 

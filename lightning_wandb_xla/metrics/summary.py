@@ -11,9 +11,10 @@ from lightning_wandb_xla.upstream import xla, xla_tensors
 
 
 class Summary(Snapshot):
-    """Its ``values`` are ``histogram.Stats``. No tensor is copied: the statistics take the place of the copy.
+    """A snapshot that is read as statistics.
 
-    If every core makes it, each runs the statistics' graph. If not, the writer computes them on the host.
+    Its ``values`` are ``histogram.Stats``. No tensor is copied: the statistics take the place of the copy. If every
+    core makes it, each runs the statistics' graph. If not, the writer computes them on the host.
     """
 
     def __init__(self, tensors: Sequence[Tensor], on_every_core: bool) -> None:
@@ -22,7 +23,7 @@ class Summary(Snapshot):
         super().__init__(tensors, on_every_core)
 
     def may_be_read_alone(self) -> bool:
-        """Over SPMD's shards the graph has collectives."""
+        """Whether ``read`` needs nothing of any other core. Over SPMD's shards the graph has collectives."""
         has_started = all(xla_tensors.is_computed(pack) for _, pack in self._packs)
         return not self.pending and (has_started or not xla.is_spmd_on_several_hosts())
 
@@ -45,7 +46,7 @@ class Summary(Snapshot):
         return self.on_every_core
 
     def _clone(self, tensor: Tensor) -> Tensor:
-        """Eager mode would copy it, and measures it before anything can change."""
+        """Clone it, except in eager mode: that would copy it, and measures it before anything can change."""
         return tensor if xla_tensors.is_eager() else tensor.clone()
 
     def _pack(self, clones: dict[int, Tensor]) -> list[tuple[list[int], Tensor]]:
@@ -63,6 +64,6 @@ class Summary(Snapshot):
         return histogram_xla.decode(pack)
 
     def _to_host(self, clones: dict[int, Tensor]) -> dict[int, Any]:
-        """One tensor at a time, to bound the host's memory."""
+        """Measure the tensors on the host, one at a time to bound its memory."""
         read = super()._to_host
         return {index: histogram.stats(read({index: clone})[index]) for index, clone in clones.items()}

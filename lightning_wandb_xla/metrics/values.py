@@ -22,7 +22,7 @@ class Sink(Protocol):
         """Tell the user why a key is left out."""
 
     def add(self, row: Row) -> None:
-        """Called on the sender's thread."""
+        """Write the row. It is called on the sender's thread."""
 
 
 class Slot:

@@ -126,9 +126,10 @@ class Watcher:
         return self._holds[optimizer] or self._holds_copies(optimizer)
 
     def _holds_copies(self, optimizer: Optimizer) -> bool:
-        """As with master weights in float32: it has as many values as the model, whose gradients no other has used.
+        """Whether the optimizer trains copies of the model's weights.
 
-        So has the optimizer of any model of the same size, such as a sibling thread's copy.
+        As with master weights in float32: it has as many values as the model, whose gradients no other has used. So has
+        the optimizer of any model of the same size, such as a sibling thread's copy.
         """
         if self._has_own_optimizer:
             return False
@@ -188,7 +189,7 @@ class Watcher:
             connection.run.summary[f"graph_{self.index}"] = _graph(self.model or nn.Module())
 
     def _detect_all_cores_watch(self) -> None:
-        """Once the first step's all-reduce has ended, every core that will call ``watch`` has done so."""
+        """Find out whether every core watches. By the end of the first step, each has called ``watch`` if it will."""
         xla.wait_for_device()
         present = self._context.folder.read_all(notes.WATCHES.of(self.index).each)
         self._everywhere = len(present) == xla.runtime().local_device_count()
@@ -209,7 +210,7 @@ class Watcher:
         return visible
 
     def _take_gradients(self, optimizer: Optimizer) -> None:
-        """As the optimizer gets them: reduced across cores, unscaled and clipped."""
+        """Measure the gradients as the optimizer gets them: reduced across cores, unscaled and clipped."""
         ids, copies = _ids(optimizer), not self._holds[optimizer]
         found = [(name, p.grad) for name, p in self._parameters() if (copies or id(p) in ids) and p.grad is not None]
         if self._on_xla():
@@ -238,7 +239,7 @@ class Watcher:
             self._to_hand_over.append(lambda: recorder.after_rows(functools.partial(send, sink), rows=1))
 
     def _summarize(self, kind: str, named: list[tuple[str, Tensor]], optimizer: Optimizer) -> None:
-        """On XLA: add their statistics to this step's row, once those have been read."""
+        """Add the statistics of XLA tensors to this step's row, once they have been read."""
         is_writer, data, names = self._context.writer() is not None, self._data, [name for name, _ in named]
         if not named or not (is_writer or self._everywhere):
             return

@@ -31,13 +31,13 @@ class WatchList:
         self._is_listening = False
 
     def listen(self, on: bool) -> None:
-        """Off while the logger has no run to write to, so that torch's optimizers are left alone."""
+        """Follow optimizer steps, or stop to. While the logger has no run, torch's optimizers are left alone."""
         self._is_listening = on
         for watcher in list(self._watchers):
             (steps.listen if on else steps.forget)(watcher)
 
     def of_this_core(self) -> list[Watcher]:
-        """PJRT threads share the list, and each has a copy of the model."""
+        """Return the calling core's watchers. PJRT threads share the list, and each has a copy of the model."""
         core = cores.thread_core()
         return [one for one in list(self._watchers) if one.core in (None, core) and one.model is not None]
 
@@ -74,7 +74,7 @@ class WatchList:
         idx: int | None = None,
         log_graph: bool = False,
     ) -> None:
-        """What ``run.watch`` becomes."""
+        """Watch one model or several, with the arguments of ``run.watch``."""
         for model in _as_list(models):
             self.add(model, log, log_freq, log_graph)
 
@@ -102,13 +102,13 @@ class WatchList:
             )
 
     def as_data(self, copy: object) -> list[tuple[nn.Module | None, dict[str, Any]]]:
-        """What a logger takes along. ``copy`` is what ``restore`` gave it, or None if it is no copy."""
+        """Return the watches for a pickle. ``copy`` is what ``restore`` gave this logger, or None if it is no copy."""
         found = [one for one in self.of_this_core() if one.source in (copy, os.getpid())]
         found = found if copy else [one for one in self.of_this_core() if isinstance(one.source, int)]
         return [(one.model, dataclasses.asdict(one.watch)) for one in found]
 
     def restore(self, data: list[tuple[nn.Module, dict[str, Any]]]) -> object:
-        """The models may still be empty shells, since they may hold the logger that is being unpickled."""
+        """Start a pickle's watches. The models may still be empty, since they may hold the logger being unpickled."""
         for watcher in [one for one in list(self._watchers) if one.model is None and one.core == cores.thread_core()]:
             steps.forget(watcher)  # or each deepcopy of the logger would leave one behind
             self._watchers.remove(watcher)

@@ -82,7 +82,7 @@ def process_core() -> Core | None:
 
 
 def forked() -> None:
-    """A child inherits its parent's process group and spawn index, but is not that core."""
+    """Note that this process is a fork. It inherits its parent's process group, but is not that core."""
     global _forked_from_a_core
     _forked_from_a_core = torch.in_process_group() or torch.spawn_index() is not None
 
@@ -109,7 +109,7 @@ def is_helper_process() -> bool:
 
 
 def on_several_hosts(core: Core) -> bool:
-    """For a PJRT thread."""
+    """Whether the job of this PJRT thread has other hosts."""
     return core.world != xla.runtime().local_device_count()
 
 

@@ -28,7 +28,7 @@ def may_be_pod() -> bool:
 
 
 def may_have_peers() -> bool:
-    """On a TPU, torchrun's rank 0 need not be the core with ordinal 0."""
+    """Whether another launcher may create the run. On a TPU, torchrun's rank 0 need not have ordinal 0."""
     return has_nonzero_rank() or may_be_pod() or (os.environ.get("WORLD_SIZE", "1") != "1" and xla.has_tpu_chips())
 
 

@@ -32,7 +32,7 @@ _DIED = "wandb's service has died"
 
 
 class Connection:
-    """``run`` is None in a worker of a disabled run, and where it could not be reached. ``fault`` then says why."""
+    """Sends to one open run. ``run`` is None in a worker of a disabled run, and if ``fault`` kept it out of reach."""
 
     def __init__(
         self, run: wandb_run.Run, handle: Handle, folder: SharedFolder, losses: Losses, fault: str | None = None
@@ -62,11 +62,11 @@ class Connection:
     # Rows
 
     def add(self, row: Row) -> None:
-        """On the sender's thread."""
+        """Write a row. It is called on the sender's thread."""
         self._history.add(row)
 
     def add_waiting_rows(self) -> None:
-        """On the sender's thread: our own rows that were waiting for the user's next."""
+        """Write our own rows that were waiting for the script's next. It is called on the sender's thread."""
         self._history.flush()
 
     def freeze(self, key: str, value: Any) -> dict[str, Any]:
@@ -124,7 +124,7 @@ class Connection:
             warn(f"Training goes on, but {fault}. Later scalar rows are kept in {self._unsent}")
 
     def acknowledge(self) -> bool:
-        """Whether the service has, in time, taken all that was sent."""
+        """Wait for the service to take all that was sent, and return whether it did so in time."""
         if not self.is_live or self.is_frozen:
             return False
         question = deadline.start(lambda: wandb_run.acknowledge(self.run))
@@ -192,7 +192,7 @@ class Connection:
             self._overrides.pop().undo()
 
     def leave_console_alone(self) -> None:
-        """For the user's own run, whose console wandb has set up."""
+        """Never capture the console, since wandb has set that up for the script's own run."""
         self._may_capture = False
 
     def capture_console(self, on: bool, wanted: Callable[[], bool] | None = None) -> None:

@@ -27,7 +27,7 @@ class Labels:
         self.exchange()  # wandb 0.28 gives a process that attaches the labels that the run began with
 
     def exchange(self) -> bool:
-        """Whether our change has crossed with another's. wandb then lacks one, so the labels must be sent again."""
+        """Merge the processes' labels. Return True if ours crossed with another's, and so must be sent again."""
         with self._folder.lock:
             own = self._read()
             changed = [key for key in self._known | own if own.get(key) != self._known.get(key)]
@@ -66,7 +66,7 @@ class Labels:
 
 
 def forget(folder: SharedFolder) -> None:
-    """For a run that is created again, which takes its labels from ``wandb.init``."""
+    """Drop the shared labels of a run that is created again, which takes its own from ``wandb.init``."""
     folder.remove(*folder.read_all(notes.LABELS.each))
 
 

@@ -14,7 +14,7 @@ _WAITING = "wandb or the device had stopped answering"
 
 
 class Losses:
-    """Those of one process, for as long as it has the run open."""
+    """Counts one process's lost rows, for as long as it has the run open."""
 
     def __init__(self, folder: SharedFolder) -> None:
         self._folder, self._once = folder, Once()
@@ -23,7 +23,7 @@ class Losses:
         self._lock, self._note = threading.RLock(), notes.LOST.of(secrets.token_hex(8))
 
     def add(self, cause: str, rows: int = 1, warn: bool = True) -> None:
-        """``cause`` follows the word "because". Its details go in brackets."""
+        """Count lost rows. ``cause`` follows the word "because", and its details go in brackets."""
         if rows:
             kind = cause.partition(" (")[0]
             with self._lock:
@@ -43,5 +43,5 @@ class Losses:
                 say(f"Rows that did not reach the run: {causes}.")
 
     def of_all_processes(self) -> int:
-        """As they have reported."""
+        """Return the sum of what the job's processes on this host have reported."""
         return sum(self._folder.read_all(notes.LOST.each).values())

@@ -53,7 +53,7 @@ def log_in(init: dict[str, Any]) -> dict[str, Any]:
 
 
 def create(init: dict[str, Any], service: str | None, axis: bool) -> wandb_run.Run:
-    """``axis``: plot against Lightning's step. The result is whatever ``wandb.init`` gave, which may be a mock."""
+    """Return what ``wandb.init`` gives, which may be a mock. With ``axis``, plot against Lightning's step."""
     if service:
         with contextlib.suppress(OSError):  # wandb then starts one of its own
             wandb_service.connect(service)
@@ -83,7 +83,7 @@ def create(init: dict[str, Any], service: str | None, axis: bool) -> wandb_run.R
 def create_companion(
     main: Handle, host: int, init: dict[str, Any], service: str | None, job_type: str
 ) -> wandb_run.Run:
-    """The run of a host that cannot reach the main one."""
+    """Create the run of a host that cannot reach the main one."""
     shared = {name: init[name] for name in SHARED_WITH_COMPANION if name in init}
     names = {"id": f"{main.id}-host{host}", "name": f"{main.name or main.id}-host{host}"}
     where = {"project": main.project, "entity": main.entity, "group": main.group or main.id}
@@ -92,7 +92,7 @@ def create_companion(
 
 
 def attach(handle: Handle, details: Details | None, init: dict[str, Any]) -> wandb_run.Run:
-    """None for a disabled run. Raises ``ConnectionError`` if the run cannot be reached."""
+    """Attach to the run, or return None if it is disabled. Raises ``ConnectionError`` if it cannot be reached."""
     if handle.service is None:
         return None
     config, locked = (details.config, details.locked) if details else ({}, [])
@@ -122,7 +122,7 @@ def _naming_the_cure() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _command_line_without_keys() -> Iterator[None]:
-    """wandb stores the command line in the run, and under LightningCLI that may hold the logger's settings."""
+    """Hide keys in ``sys.argv``, which wandb stores. Under LightningCLI it may hold the logger's settings."""
     given = sys.argv
     sys.argv = credentials.hide_in(given)
     try:

@@ -27,7 +27,7 @@ def known_names() -> list[str]:
 
 
 def checked(given: dict[str, Any]) -> dict[str, Any]:
-    """A plain copy, less what is None. Raises for what ``wandb.init`` would refuse later, in a worker."""
+    """Return a plain copy, less what is None. Raises for what ``wandb.init`` would refuse later, in a worker."""
     for name in given.keys() - known_names():
         close = difflib.get_close_matches(name, known_names(), n=1)
         cure = f"Did you mean {close[0]!r}?" if close else f"Remove it, or pass it as config={{{name!r}: ...}}."
@@ -52,13 +52,13 @@ def checked(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def snapshot(given: dict[str, Any]) -> dict[str, Any]:
-    """A copy, by which to tell later what the script has changed in place."""
+    """Return a copy, by which to tell later what the script has changed in place."""
     config = nested.resolved(given.get("config"))
     return plain_config({**given, "config": config if isinstance(config, str) else wandb_config.parse(config)})
 
 
 def changed_since(before: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """Checked, and with None for an argument that was taken out."""
+    """Return the arguments that have changed, checked, and with None for one that was taken out."""
 
     def differs(old: Any, new: Any) -> bool:
         try:
@@ -90,7 +90,7 @@ def local_folder(path: str) -> str:
 
 
 def placed_in_sweep(init: dict[str, Any], open_run: str | None) -> dict[str, Any]:
-    """A trial's first logger takes the trial's run, which the sweep reads. A later one with an id gets its own."""
+    """Mark a logger that gets a run beside its trial's. The first takes the trial's, which the sweep reads."""
     if "WANDB_SWEEP_ID" not in os.environ or not (trial := os.environ.get("WANDB_RUN_ID")):
         return init
     first = _first_ids.setdefault(trial, trial if open_run == trial else init.get("id"))
@@ -118,7 +118,7 @@ def continuing(init: dict[str, Any], run_id: str) -> dict[str, Any]:
 
 
 def completed(init: dict[str, Any]) -> dict[str, Any]:
-    """What ``wandb.init`` gets."""
+    """Return what ``wandb.init`` gets."""
     full = {**init, "mode": mode(init), "reinit": "create_new"}
     full.pop(BESIDE_TRIAL, None)
     if full.get("resume") == "allow":  # the stock logger's default, which clashes with the other branches

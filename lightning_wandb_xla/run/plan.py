@@ -33,5 +33,5 @@ class Plan(NamedTuple):
     service: str | None = None
 
     def with_arguments(self, arguments: dict[str, Any]) -> "Plan":
-        """None takes an argument out."""
+        """Return the plan with these arguments of ``wandb.init``. None takes one out."""
         return self._replace(init={name: new for name, new in {**self.init, **arguments}.items() if new is not None})

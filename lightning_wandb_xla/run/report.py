@@ -20,7 +20,7 @@ def show(run: wandb_run.Run, failures: list[list[str]]) -> None:
 
 
 def shows_failure(run: wandb_run.Run) -> bool:
-    """Tags that are given to ``wandb.init`` replace a resumed run's, so the summary may be all that says so."""
+    """Whether a resumed run shows a failure. New tags replace its old ones, so only the summary may say so."""
     return TAG in (run.tags or ()) or str(run.summary.get(KEY)).startswith(("core ", "the launcher"))
 
 
@@ -31,7 +31,7 @@ def show_stall(run: wandb_run.Run, verdict: str, reports: str) -> None:
 
 
 def _tag(run: wandb_run.Run, tag: str, instead_of: str | None = None) -> None:
-    """Sends only a change: ``Labels`` would not notice the same tags sent again, over another process's newer ones."""
+    """Add a tag, and send only a change: ``Labels`` would not notice old tags sent over another process's newer ones."""
     tags = run.tags or ()
     if tag not in tags or instead_of in tags:
         wandb_run.use_settings(run, {"run_tags": (*(other for other in tags if other not in (tag, instead_of)), tag)})

@@ -110,7 +110,7 @@ class History:
         self._write(data, row.step, row.commit)
 
     def _merged(self, data: dict[str, Any]) -> dict[str, Any]:
-        """``data`` with our rows that wait to join it. Of several with the same keys, the last one stands."""
+        """Return ``data`` with our rows that wait to join it. Of several with the same keys, the last one stands."""
         ours: dict[str, Any] = {}
         while self._merging:
             if _share_values(ours, self._merging[0]):
@@ -119,7 +119,7 @@ class History:
         return {**ours, **data}
 
     def _write_alone(self, rows: collections.deque[dict[str, Any]], keep: int = 0) -> None:
-        """All but the last ``keep``."""
+        """Write all but the last ``keep`` as rows of their own."""
         while len(rows) > keep:
             data = rows.popleft()
             self._has_axis_moved |= step_key() in data and data[step_key()] != self._user_axis

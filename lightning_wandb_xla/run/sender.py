@@ -29,7 +29,7 @@ class _Queued(NamedTuple):
 
 
 class Sender:
-    """``lose(cause, rows)`` hears of each loss."""
+    """Runs jobs in order on one background thread. It calls ``lose(cause, rows)`` for each loss."""
 
     def __init__(self, lose: Callable[[str, int], None]) -> None:
         self._lose = lose
@@ -47,7 +47,7 @@ class Sender:
             return sum(queued.rows for queued in self._jobs)
 
     def put(self, job: Job, rows: int = 1, is_quick: bool = False) -> None:
-        """A quick job waits for nothing. It lingers until the next job comes, since to wake a thread costs more."""
+        """Queue a job. A quick one lingers until the next comes, since to wake the thread costs more than the job."""
         with self._progress:
             has_room = self._wait(self._done + len(self._jobs) - LIMIT + 1, DEADLINE)
             if has_room and not self._is_closed:
@@ -60,7 +60,10 @@ class Sender:
         self._lose("they came as the run was ending" if has_room else "wandb has stopped taking rows", rows)
 
     def keep_pace(self) -> None:
-        """Call once a step. Waits for the rows of the step before last, so that few are here for a SIGKILL to cost."""
+        """Wait for the rows of the step before last, so that few are here for a SIGKILL to cost.
+
+        Call it once a step.
+        """
         with self._progress:
             target, self._queued_at_last_step = self._queued_at_last_step, self._done + len(self._jobs)
             self._wait(target, PACE_DEADLINE)
@@ -78,7 +81,7 @@ class Sender:
         self._lose("wandb had not taken them when the run ended", rows)
 
     def _wait(self, target: int, seconds: float) -> bool:
-        """No one waits a second time for a job that has already outlasted their deadline."""
+        """Wait until that many jobs are done, but not a second time for one that has already outlasted this deadline."""
         while self._done < target and not self._is_closed:
             job = self._done
             self._arrival.notify()

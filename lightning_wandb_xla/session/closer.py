@@ -5,6 +5,7 @@ Guaranteed: the run is ended once, and only by the process that ends it.
 
 from lightning_wandb_xla import deadline
 from lightning_wandb_xla.job import failures, notes, signals
+from lightning_wandb_xla.job.handle import Details
 from lightning_wandb_xla.metrics import backlog, relay
 from lightning_wandb_xla.ranks import cores
 from lightning_wandb_xla.ranks.cores import ONLY_CORE
@@ -144,7 +145,7 @@ def _stop_threads(context: Context) -> None:
 
 def _disconnect(context: Context, connection: Connection, code: int, limit: float | None, is_for_good: bool) -> None:
     if not context.channel.is_companion:
-        opener.remember_details(context, connection)
+        context.directory.learn(Details.of(connection.run) if connection.run else None)  # the script may still ask
     connection.capture_console(False)
     if context.state.ender is Ender.USER:
         return connection.give_back()

@@ -46,7 +46,10 @@ class Source(stand_in.Source, watch.Context, wandb_managed.Target, Protocol):
 
 
 class Context:
-    """``on_change`` is called after each event, and when a core joins."""
+    """The state and the live parts of one logger's run.
+
+    ``on_change`` is called after each event, and when a core joins.
+    """
 
     def __init__(
         self,
@@ -153,7 +156,10 @@ class Context:
         return role.caller_of(self.state, known, role.Surroundings(self.folder))
 
     def handle(self, wait: bool) -> Handle | None:
-        """With ``wait``, for a run that the writer is creating just now."""
+        """Return the run's identity, if it has one.
+
+        With ``wait``, wait for a run that the writer is creating just now.
+        """
         if self.state.handle is not None or self.state.is_over:
             return self.state.handle
         return self.directory.handle(wait)

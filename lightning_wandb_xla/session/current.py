@@ -91,7 +91,7 @@ def _answer(name: str, wandbs_own: Any) -> Any:
 
 
 def _init(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """The stock logger would adopt a run that the script starts before the logger is used. Ours becomes that run."""
+    """Let ``wandb.init`` take over a logger's unused run, since the stock logger would adopt the script's."""
     if wandb_globals.is_opening():
         return original(*args, **kwargs)
     positional = {name: value for name, value in zip(options.known_names(), args, strict=False) if value is not None}

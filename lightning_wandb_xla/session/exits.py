@@ -37,7 +37,7 @@ def arm() -> None:
 
 
 def _at_exit_unless_wandb_follows() -> None:
-    """With the stock logger, the script's own exit handlers can log until wandb's runs. So we wait as long."""
+    """End the runs, unless wandb's own exit handler will. The script's handlers can log until then."""
     if not registry.active or not wandb_service.is_ours():
         _at_exit()
 
@@ -64,7 +64,8 @@ def _at_exit() -> None:
             context.depart(*context.joined)
             exit_code = context.state.postponed_exit_code
             # The script's failure is that of the run that it was working on, and not of the folds before it.
-            if not exit_code and script_code and (context is latest or latest is None or not context.state.is_used):
+            is_earlier_fold = latest is not None and context is not latest and context.state.is_used
+            if script_code and not exit_code and not is_earlier_fold:
                 exit_code = script_code
             if context.state.ender is Ender.THIS_PROCESS:
                 closer.finish_run(context, exit_code)
@@ -87,7 +88,7 @@ def _flush_on_sigterm() -> None:
 
 
 def _mark_as_preempted(run: Any) -> None:
-    """An agent sends SIGTERM to stop a trial early, and W&B would queue a preempted one again."""
+    """Mark it, unless it is a sweep's trial: an agent stops those with SIGTERM, and W&B would queue them again."""
     if not run.sweep_id:
         run.mark_preempting()
 

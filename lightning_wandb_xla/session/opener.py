@@ -67,7 +67,8 @@ def prepare_for_worker(context: Context) -> None:
 def publish(context: Context) -> None:
     """Tell the job's other processes of the run."""
     with context.once.trying("tell the other ranks of the run"):
-        if (connection := context.connection) is not None and (details := context.details()) is not None:
+        connection = context.connection
+        if connection is not None and (details := context.details()) is not None:
             context.directory.publish(connection.handle, details)
 
 
@@ -198,8 +199,3 @@ def open_companion(context: Context, host: int | None = None) -> Connection | No
     channel.connect(Connection(run, handle, context.folder, channel.losses), is_companion=True)
     context.features.open()
     return channel.connection
-
-
-def remember_details(context: Context, connection: Connection) -> None:
-    """Keep what the script may still ask of a run that is about to be finished."""
-    context.directory.learn(Details.of(connection.run) if connection.run else None)

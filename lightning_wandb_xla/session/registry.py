@@ -12,7 +12,7 @@ from lightning_wandb_xla.session.state import Phase
 
 
 class Registry:
-    """Hold ``lock`` to change it."""
+    """The loggers of this process. Hold ``lock`` to change it."""
 
     def __init__(self) -> None:
         #: Those that are in use, and neither finished nor set aside. Oldest first.
@@ -52,7 +52,10 @@ class Registry:
         return None if self._latest is None else self._latest[0]
 
     def current(self) -> Context | None:
-        """For the calling thread. One whose own run has ended does not get that of another thread that is alive."""
+        """Return the calling thread's logger.
+
+        One whose own run has ended does not get that of another living thread.
+        """
         thread, latest = threading.current_thread(), self._latest
         if (own := self._choices.get(thread)) is not None:
             return own

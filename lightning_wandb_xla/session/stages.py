@@ -64,7 +64,7 @@ def _in_stage(contexts: list[Context]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def in_launcher(contexts: list[Context], workers: str | None, trains: bool) -> Iterator[None]:
-    """``workers`` is ``"xla"`` or ``"spawn"`` if the cores are other processes, and None if this one is a core."""
+    """Wrap a stage in its launcher. ``workers`` is "xla" or "spawn", or None if this process is a core."""
     error = None
     with _in_stage(contexts):
         if trains:
@@ -230,7 +230,7 @@ def _follow_writer(context: Context, core: Core, message: Message) -> None:
 
 
 def _move_to_hosts_folder(context: Context, core: Core, message: Message) -> None:
-    """Ranks that were started from outside, by torchrun or SLURM, each have a folder of their own until now."""
+    """Share one folder with the host's other ranks. Under torchrun or SLURM each had its own until now."""
     path, is_writers_host = message.folder, message.host == core.host
     if not is_writers_host:
         path = folder.path_for(f"{message.folder.rpartition('/')[2]}-host{core.host}")

@@ -109,10 +109,11 @@ def _decide_who_writes(context: Context, found: Construction, eager: bool) -> No
 
 def _open_early(context: Context, found: Construction, eager: bool, run: Any) -> None:
     core = context.core()
+    is_only_launcher = core is None and found.is_first and not hosts.may_have_peers() and not python.in_child()
     try:
         if run is not None and (core is None or core.ordinal == 0):
             opener.open_run(context, adopt=run)
-        elif eager and (core is not None or (found.is_first and not hosts.may_have_peers() and not python.in_child())):
+        elif eager and (core is not None or is_only_launcher):
             opener.open_for_writer(context)
         elif eager and found.is_first and hosts.may_be_pod():
             opener.prepare_for_worker(context)

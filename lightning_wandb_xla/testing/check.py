@@ -58,7 +58,7 @@ def main(as_json: bool, online: bool) -> int:
 
 
 def _run(module: str, folder: Path, hardware: str, online: bool) -> int | None:
-    """The exit code, or None if it hung."""
+    """Run one of our jobs, and return its exit code, or None if it hung."""
     layout = ["--layout", "1x1", "--device-time", "0.03"] if module == "check_timing" else []
     emulate = ["-m", "lightning_wandb_xla", "emulate", *layout] if hardware == "emulator" else []
     command = [sys.executable, *emulate, "-m", f"{__package__}.{module}", hardware, str(folder)]
@@ -82,7 +82,7 @@ def _run(module: str, folder: Path, hardware: str, online: bool) -> int | None:
 
 
 def judge(exit_code: int | None, runs: list[Run], cores: list[Any], launcher: dict[str, Any]) -> dict[str, bool]:
-    """On a pod, each host judges its own cores, and its own run: the main one or a companion."""
+    """Return whether each guarantee held. On a pod, each host judges its own cores and its own run."""
     run = runs[0] if runs else Run()
     writer_here = not cores or cores[0]["ordinal"] == 0
 
@@ -116,7 +116,7 @@ def judge(exit_code: int | None, runs: list[Run], cores: list[Any], launcher: di
 
 
 def redact(text: str) -> str:
-    """Without any key that we know, or anything that looks like one."""
+    """Return the text without any key that we know, or anything that looks like one."""
     text = credentials.hide(text).replace(credentials.HIDDEN, "<key>")
     if key := os.environ.get("WANDB_API_KEY"):
         text = text.replace(key, "<key>")

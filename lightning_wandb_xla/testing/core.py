@@ -26,7 +26,7 @@ _TOKEN: xla_host_call.Spec = ((), torch.int32)
 
 class Core:
     def __init__(self, device: int, ordinal: int, world: int, network: Network, lazy: bool) -> None:
-        """Call it in the core's own thread."""
+        """Set up the calling thread's core."""
         self._device, self._ordinal, self._world, self._network, self._lazy = device, ordinal, world, network, lazy
         self._pid, self._thread = os.getpid(), threading.get_ident()
         self._calls: list[diagnosis.Arrival] = []
@@ -62,7 +62,7 @@ class Core:
         self._synced = len(self._calls)
 
     def raise_error(self) -> None:
-        """Once for the calls so far, so that clean-up code can still read what was computed before the failure."""
+        """Raise a collective's error, once: clean-up code can then still read what was computed before it."""
         if self._failed > self._reported and (threading.get_ident() == self._thread or xla_events.in_backward()):
             self._reported, self._token = len(self._calls), None
             raise CollectiveError(self._error)
@@ -80,7 +80,7 @@ class Core:
         return [*self._run(index, inputs), torch.zeros((), dtype=_TOKEN[1])]
 
     def _run(self, index: int, inputs: list[Tensor]) -> list[Tensor]:
-        """It raises nothing, since XLA's thread could not pass that on."""
+        """Run one collective. It raises nothing, since XLA's thread could not pass that on."""
         arrival = self._calls[index]
         if self._error is None:
             # Before the sync only a read can have started the graph, and the core is still in that read.

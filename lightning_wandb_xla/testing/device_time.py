@@ -9,9 +9,10 @@ from lightning_wandb_xla.testing.upstream import xla_events, xla_host_call
 
 
 class Clock:
-    """One device's. Lightning syncs more than once a step, so a step is a sync that follows a backward pass.
+    """Gives each of one device's steps its time.
 
-    On a device that has had no backward pass, as in inference, every sync that has something to compute is a step.
+    Lightning syncs more than once a step, so a step is a sync that follows a backward pass. On a device that has had
+    none, as in inference, every sync that has something to compute is a step.
     """
 
     def __init__(self, device: int) -> None:
@@ -25,7 +26,7 @@ class Clock:
         self._wait: list[Tensor] = []
 
     def on_backward(self, seconds: float) -> None:
-        """The wait joins the graph now, and not in the sync, where the device would be idle meanwhile."""
+        """Add the wait to the step's graph now, and not in the sync, where the device would be idle meanwhile."""
         if not self._had_backward:
             self._add_wait(seconds)
         self._trains = self._had_backward = True
@@ -47,7 +48,7 @@ class Clock:
             self._dispatched.setdefault(self._steps, time.monotonic())
 
     def _sleep(self, step: int, inputs: list[Tensor]) -> list[Tensor]:
-        """A step begins as its sync returns, so the time for which this call waits for the GIL is not added to it."""
+        """Sleep until the step's end. It began as its sync returned, so this call's wait for the GIL is not added."""
         seconds = self._seconds.pop(step, 0)
         self._busy_until = max(self._busy_until, self._dispatched.pop(step, time.monotonic())) + seconds
         time.sleep(max(self._busy_until - time.monotonic(), 0))

@@ -41,7 +41,7 @@ class Arrival:
         return dataclasses.replace(self, runs=self.runs + 1, read=read)
 
     def having_met(self, arrivals: list["Arrival"]) -> "Arrival":
-        """A lone read does no harm yet if the others run the collective too. It does once this core repeats it."""
+        """Note a read that another core did not make. It does harm only once this core repeats the collective."""
         if self.read and any(other.read != self.read for other in arrivals):
             return dataclasses.replace(self, lone_read=self.read)
         return self
@@ -107,7 +107,7 @@ def _blame_read(arrival: Arrival) -> str | None:
 
 
 def parting(arrivals: list[Arrival]) -> str | None:
-    """If cores met from different lines. That may be meant, or be the cause of a failure that shows only later."""
+    """Say so if cores met from different lines. That may be meant, or cause a failure that shows only later."""
     first = arrivals[0]
     for other in arrivals[1:]:
         if other.line != first.line:

@@ -42,7 +42,10 @@ def emulate(layout: str = "v3-8", *, first_core: int = 0, timeout: float = TIMEO
 
 
 def install(machine: Machine, folder: str | None = None) -> "Emulator":
-    """The folder is for the sockets, and all hosts share it. A second call can only add a device time."""
+    """Make this process part of an emulated TPU, whose sockets are in ``folder``.
+
+    A second call only adds device time.
+    """
     global _installed
     if _installed is None:
         require_torch_xla()
@@ -102,7 +105,7 @@ class Emulator:
         return self._clocks.setdefault(device, Clock(device))
 
     def launch(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """In the launcher: what its cores run in place of the function."""
+        """Return what the cores run in place of the function. The launcher calls it."""
         if torchrun.started_the_cores():
             raise RuntimeError("torchrun has already started the cores. Use torch_xla.launch, and not xmp.spawn.")
         return _Launch(self.machine, self._next_address(), self._has_host_calls, function)
@@ -160,7 +163,7 @@ class Emulator:
         return self._cores[tensors[0].device.index].call(name, tensors, **settings)
 
     def memory_info(self) -> dict[str, int]:
-        """XLA does not count its CPU buffers, so a core's use is its share of the process's."""
+        """Return a core's share of the process's memory, since XLA does not count its CPU buffers."""
         status = dict(re.findall(r"(VmRSS|VmHWM):\s*(\d+) kB", Path("/proc/self/status").read_text()))
         used, peak = (int(status[key]) * 1024 // int(os.environ["CPU_NUM_DEVICES"]) for key in ("VmRSS", "VmHWM"))
         return {"bytes_used": used, "bytes_limit": self.machine.memory_gib << 30, "peak_bytes_used": peak}
@@ -190,7 +193,7 @@ class _Launch:
 
 
 def _arrive(machine: Machine, *rest: Any) -> _Launch:
-    """In a worker, before torch-xla sets it up. The main module may have called ``emulate`` with other settings."""
+    """Install the emulator in a worker, before torch-xla sets it up. The main module may have used other settings."""
     install(machine).configure(machine)
     return _Launch(machine, *rest)
 
@@ -205,7 +208,7 @@ def _leave_at_exit(core: Core) -> None:
 
 
 def _wait_at_exit(pid: int) -> None:
-    """A graph that is still running could not call an interpreter that is shutting down."""
+    """Wait for running graphs, which could not call an interpreter that is shutting down."""
     if os.getpid() == pid and xla.runtime() is not None:
         xla_events.wait_for()
 

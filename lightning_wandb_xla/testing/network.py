@@ -89,7 +89,7 @@ class _Peer:
 
 class Network:
     def __init__(self, address: str, ordinal: int, world: int, timeout: float) -> None:
-        """Waits for every core. Their sockets' paths begin with the address."""
+        """Connect to every other core. Their sockets' paths begin with the address."""
         self._ordinal, self._timeout = ordinal, timeout
         self._peers: dict[int, _Peer] = {}
         deadline = time.monotonic() + timeout
@@ -120,7 +120,7 @@ class Network:
         return connection
 
     def exchange(self, members: Sequence[int], message: Any) -> list[Any]:
-        """Every member's message, in the members' order. Raises Absent."""
+        """Send a message to the members, and return each one's, in their order. Raises Absent."""
         peers = {member: self._peers[member] for member in members if member != self._ordinal}
         messages, data = {self._ordinal: message}, pickle.dumps(message)
         for peer in peers.values():
@@ -141,7 +141,7 @@ class Network:
                 raise Absent(late[0], Farewell(f"had not joined it after {self._timeout:g} s", is_healthy=True))
 
     def close(self, farewell: Farewell) -> None:
-        """Whoever waits for this core from now on is told why it will not come."""
+        """Leave, and tell whoever waits for this core from now on why it will not come."""
         peers, self._peers = list(self._peers.values()), {}
         for peer in peers:
             peer.queue(pickle.dumps(farewell))
@@ -154,7 +154,7 @@ class Network:
 
 
 def _wait(awaited: list[_Peer], peers: list[_Peer], deadline: float) -> bool:
-    """Until an awaited peer has something to read, or a peer can take more. False once the deadline has passed."""
+    """Wait until an awaited peer has something to read, or a peer can take more. False once the deadline has passed."""
     poll = select.poll()
     for peer in peers:
         if events := select.POLLIN * (peer in awaited) | select.POLLOUT * peer.sending:

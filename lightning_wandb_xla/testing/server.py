@@ -11,9 +11,10 @@ from lightning_wandb_xla.testing.reader import Run
 
 
 class LocalServer:
-    """Use it as a context manager, and give ``env`` to the process under test.
+    """A W&B server on loopback.
 
-    It keeps what wandb sends. It is no evidence of how the real server behaves.
+    Use it as a context manager, and give ``env`` to the process under test. It keeps what wandb sends. It is no
+    evidence of how the real server behaves.
     """
 
     def __init__(self) -> None:
@@ -52,7 +53,7 @@ class _Server(ThreadingHTTPServer):
     owner: LocalServer
 
     def handle_error(self, *args: Any) -> None:
-        """Clients get killed in tests."""
+        """Say nothing, since tests kill their clients."""
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -17,12 +17,12 @@ def is_launcher() -> bool:
 
 
 def started_the_cores() -> bool:
-    """With one process a host, the script is a launcher like any other."""
+    """Whether each of torchrun's processes is a core. With one a host, the script is a launcher like any other."""
     return is_launcher() and int(os.environ["LOCAL_WORLD_SIZE"]) > 1
 
 
 def place(machine: Machine) -> Machine:
-    """Each of torchrun's nodes is a host."""
+    """Return the machine as this process sees it. Each of torchrun's nodes is a host."""
     count = int(os.environ["LOCAL_WORLD_SIZE"])
     if started_the_cores() and (machine.processes, machine.threads) != (count, 1):
         raise ValueError(f"torchrun started {count} processes, and each can have one core. Use the layout {count}x1.")
@@ -30,7 +30,7 @@ def place(machine: Machine) -> Machine:
 
 
 def folder() -> str:
-    """The same for every process of the job, though none of them can tell the others."""
+    """Return a folder that is the same for every process of the job, though none of them can tell the others."""
     names = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT")
     job = hashlib.sha256(repr([os.getuid(), *map(os.environ.get, names)]).encode()).hexdigest()[:12]
     path = Path(tempfile.gettempdir(), f"emulated-tpu-{job}")

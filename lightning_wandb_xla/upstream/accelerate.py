@@ -13,10 +13,11 @@ _lock = threading.RLock()
 
 
 def keep_the_environment() -> None:
-    """``Accelerator()`` empties ``os.environ`` for a moment, to find the defaults of its own settings.
+    """Keep Accelerate from emptying the environment.
 
-    A sibling PJRT thread then misses torch-xla's variables and ``WANDB_MODE``, and if both threads do it they are lost
-    for good. So hide only Accelerate's own, one thread at a time.
+    ``Accelerator()`` empties ``os.environ`` for a moment, to find the defaults of its own settings. A sibling PJRT
+    thread then misses torch-xla's variables and ``WANDB_MODE``, and if both threads do it they are lost for good. So
+    hide only Accelerate's own, one thread at a time.
     """
     if "torch_xla" in sys.modules:
         patches.ENVIRONMENT.wrap(_hide)

@@ -54,11 +54,13 @@ def report_from_first_core(local_rank: Callable[[], int | None]) -> None:
 def launcher_kind(strategy: Any) -> str | None:
     """``"xla"`` or ``"spawn"`` if this process only starts the cores; None if it is one of them."""
     names = {cls.__name__ for cls in type(strategy.launcher).__mro__}
-    return "xla" if "_XLALauncher" in names else "spawn" if "_MultiProcessingLauncher" in names else None
+    if "_XLALauncher" in names:
+        return "xla"
+    return "spawn" if "_MultiProcessingLauncher" in names else None
 
 
 def mutes_loggers(trainer: Any) -> bool:
-    """While the Tuner searches, and under ``fast_dev_run``."""
+    """Whether the Trainer logs nothing for now: while the Tuner searches, and under ``fast_dev_run``."""
     return type(trainer.logger).__name__ == "DummyLogger"
 
 
@@ -84,12 +86,12 @@ def checkpoint_settings(callback: Any) -> dict[str, Any]:
 
 
 def undecorated(method: Any) -> Callable[..., Any]:
-    """A ``@rank_zero_only`` method, for a process whose rank variable says non-zero though it is its own job."""
+    """Return a method without its ``@rank_zero_only``, whose rank may be wrong in a process that is its own job."""
     return method.__wrapped__
 
 
 def forget_device_count() -> None:
-    """For the emulator. Lightning counts TPU cores once."""
+    """Have Lightning count the TPU cores again, for the emulator."""
     for package in patches.FABRICS:
         if module := sys.modules.get(f"{package}.accelerators.xla"):
             module.XLAAccelerator.auto_device_count.cache_clear()

@@ -44,7 +44,10 @@ class Override:
 
 @dataclass(frozen=True, eq=False)
 class Patch:
-    """``path`` names the target in each of ``modules``. ``reason`` says what goes wrong without the patch."""
+    """One change to another library.
+
+    ``path`` names the target in each module, and ``reason`` what goes wrong without.
+    """
 
     modules: tuple[str, ...]
     path: str
@@ -99,7 +102,7 @@ class Patch:
         return Override(instance, self.path.rpartition(".")[2], value)
 
     def _apply(self, make: Callable[[str, Any], Any], must_exist: bool) -> None:
-        """A module that is not imported is left alone. A name that is gone costs one warning."""
+        """Patch each module that is imported. A name that is gone costs one warning."""
         *parents, name = self.path.split(".")
         for module in self.modules:
             if (self, module) in _applied or module not in sys.modules:
@@ -124,7 +127,7 @@ _once = Once()
 
 
 def lock() -> Any:
-    """For a change that takes several assignments."""
+    """Return the lock for a change that takes several assignments."""
     return _lock
 
 

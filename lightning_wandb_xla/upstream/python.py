@@ -91,8 +91,9 @@ def is_idle_pool_worker(frame: FrameType | None) -> bool:
 
 
 def keep_pool_worker_awake() -> None:
-    """Python runs a handler only between waits, and a signal that comes just before a wait does not end it.
+    """Make a pool's idle worker wake once a second.
 
+    Python runs a handler only between waits, and a signal that comes just before a wait does not end it.
     ``Pool.terminate`` takes the lock that idle workers wait for, keeps it, and at once sends them SIGTERM.
     """
 
@@ -118,7 +119,7 @@ def before_thread_start(hook: Callable[[threading.Thread], None]) -> None:
 
 
 def fork_in_turn() -> None:
-    """From Python 3.12, filelock raises in a fork that overlaps another. The core would wait for ever for its data."""
+    """Let one thread fork at a time. From Python 3.12, filelock raises in a fork that overlaps another."""
 
     def fork(original: Callable[[], int]) -> int:
         with _forking:

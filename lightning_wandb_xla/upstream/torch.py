@@ -23,7 +23,7 @@ def spawn_index() -> int | None:
 
 
 def in_backward() -> bool:
-    """Autograd runs a device's hooks in a thread that C++ starts, with that device as the current one."""
+    """Whether this is autograd's thread, which C++ starts with its device as the current one."""
     return torch._C._current_graph_task_id() != -1
 
 

@@ -54,7 +54,7 @@ def detached(values: dict[str, Any], locked: list[str], changed: Callable[[dict[
 
 
 def make_picklable(config: Any, run_id: str | None, clean: Callable[[Any], Any] = lambda values: values) -> None:
-    """wandb's own cannot be unpickled or deep-copied, and a model that keeps one is pickled to reach its workers."""
+    """Let a config be pickled and deep-copied, since a model that keeps one is pickled to reach its workers."""
 
     def reduce(protocol: int) -> tuple[Any, ...]:
         return copy_of, (run_id, *clean(_contents(config)))
@@ -63,7 +63,7 @@ def make_picklable(config: Any, run_id: str | None, clean: Callable[[Any], Any] 
 
 
 def copy_of(run_id: str | None, values: dict[str, Any], locked: list[str]) -> Any:
-    """A write to the copy reaches the run, wherever that is ``wandb.run``."""
+    """Return an unpickled config. A write to it reaches the run, wherever that is ``wandb.run``."""
 
     def changed(values: dict[str, Any]) -> None:
         if wandb.run is not None and run_id in (None, wandb.run.id):

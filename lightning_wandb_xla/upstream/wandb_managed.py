@@ -14,15 +14,15 @@ class Target(Protocol):
     """Takes the calls of a managed run."""
 
     def log(self, data: Mapping[str, Any], step: Any = None, commit: bool | None = None) -> None:
-        """Direct rows must keep their place among the logger's."""
+        """Log a row, in its place among the logger's."""
 
     def watch(self, *args: Any, **kwargs: Any) -> None:
-        """wandb's own runs graphs on one core alone."""
+        """Watch with our own code, since wandb's runs graphs on one core alone."""
 
     def unwatch(self, models: Any = None) -> None: ...
 
     def finish(self, exit_code: int | None = None) -> None:
-        """A worker that finished the run would hang the launcher."""
+        """Finish the run only in the right process, since a worker that did would hang the launcher."""
 
 
 def manage(run: Any, target: Target) -> None:

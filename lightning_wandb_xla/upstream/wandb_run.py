@@ -19,7 +19,7 @@ _sdk: Any = wandb.sdk  # type: ignore[attr-defined]
 
 
 def is_real(run: object) -> bool:
-    """Not ``isinstance``, which a mock with a spec passes."""
+    """Whether it is a run of wandb's. ``isinstance`` would pass a mock with a spec."""
     return issubclass(type(run), wandb.Run)
 
 
@@ -46,7 +46,7 @@ def know_labels(run: Run, name: str | None, tags: list[str], notes: str | None) 
 
 
 def send_labels(run: Run) -> None:
-    """The public setters also send this process's config, of which another process may have changed a value since."""
+    """Send the name, tags and notes. The public setters also send the config, which may be out of date here."""
     message = run._interface._make_run(run)
     message.ClearField("config")
     run._interface._publish_run(message)
@@ -84,7 +84,7 @@ def take_messages(
 
     def on_publish(record: Any, nowait: bool = False) -> None:
         kind = record.WhichOneof("record_type")
-        for item in record.config.update if kind == "config" else record.run.config.update if kind == "run" else ():
+        for item in (*record.config.update, *record.run.config.update):  # each is empty in a record of another kind
             item.value_json = clean(item.value_json)
         publish(lambda block: their_publish(record, nowait=nowait or not block), kind in ("summary", "metric"))
 
@@ -99,7 +99,7 @@ def take_messages(
 
 
 class _Unanswered:
-    """wandb's callers expect a timeout as they wait for an answer, and not as they ask."""
+    """An answer that never comes. wandb's callers expect a timeout as they wait, and not as they ask."""
 
     def __init__(self, error: TimeoutError) -> None:
         self._error = error

@@ -35,7 +35,7 @@ def ambient_mode() -> str:
 
 @contextlib.contextmanager
 def outside_the_sweep() -> Iterator[None]:
-    """Inside a sweep, ``wandb.init`` ignores the id that it is given."""
+    """Hide the sweep from ``wandb.init``, which would ignore the id that it is given."""
     sweep, settings().sweep_id = settings().sweep_id, None
     try:
         yield
@@ -63,7 +63,10 @@ def is_ours() -> bool:
 
 
 def address() -> str | None:
-    """Of the service that this process is connected to. Scripts remove the variable that holds it."""
+    """Return the address of the service that this process is connected to.
+
+    Scripts remove the variable that holds it.
+    """
     if is_ours():
         return connection()._proc.token._as_env_string()
     return connection() and _addresses.setdefault(connection(), os.environ.get(_VARIABLE, ""))

@@ -69,15 +69,16 @@ def has_tpu_chips() -> bool:
 
 
 def count_hosts() -> int:
-    """Of all slices. May ask the cloud's metadata server, with no timeout."""
+    """Count the hosts of all slices. It may ask the cloud's metadata server, with no timeout."""
     hosts = _tpu().num_tpu_workers()
     return hosts * int(os.environ.get(_SLICES) or _tpu().get_tpu_env().get(_SLICES) or 1)
 
 
 def host_index() -> int:
-    """In a worker, counted over all slices.
+    """Return this worker's host.
 
-    torch-xla's own asks the metadata server, or with ``TPU_SKIP_MDS_QUERY`` gives the number of the worker's process.
+    In a worker, counted over all slices. torch-xla's own asks the metadata server, or with ``TPU_SKIP_MDS_QUERY`` gives
+    the number of the worker's process.
     """
     hosts = runtime().global_device_count() // runtime().local_device_count()
     in_slice = int(os.environ.get("CLOUD_TPU_TASK_ID", runtime().process_index())) // runtime().local_process_count()
@@ -93,7 +94,7 @@ def holds(tensor: Any) -> bool:
 
 
 def wait_for_device() -> None:
-    """For the calling thread's device alone: a sibling's may be in a collective that is waiting for us."""
+    """Wait for the calling thread's device alone: a sibling's may be in a collective that is waiting for us."""
     native()._xla_wait_device_ops(native()._xla_real_devices([native()._xla_get_default_device()]))
 
 
@@ -107,7 +108,7 @@ def compile_count() -> int:
 
 
 def gather(data: bytes) -> list[bytes]:
-    """A collective. Unlike Lightning's ``broadcast``, it pads data of unequal length."""
+    """Return every core's data, by a collective. Unlike Lightning's ``broadcast``, it pads data of unequal length."""
     import torch_xla.core.xla_model as xm
 
     return xm.rendezvous("lightning_wandb_xla", data)

@@ -11,7 +11,7 @@ def _count(name: str) -> int:
 
 
 def unfinished_compiles() -> int:
-    """The first counter goes up as a compile begins, and the second as it ends."""
+    """Return how many compiles have begun and not ended."""
     return _count("UncachedCompile") - _count("CreateCompileHandles")
 
 

@@ -39,5 +39,5 @@ def own_shard(tensor: Tensor) -> Tensor:
 
 
 def all_reduce(kind: str, tensor: Tensor, devices: int) -> Tensor:
-    """A collective, for use in manual sharding."""
+    """Reduce across the devices, in manual sharding."""
     return native()._xla_spmd_all_reduce(kind, tensor, 1.0, [list(range(devices))])

@@ -124,7 +124,8 @@ class Login:
 
 
 def test_the_scripts_objects_are_not_walked_and_their_text_has_no_key(online, here):
-    (settings := Settings()).parent = settings
+    settings = Settings()
+    settings.parent = settings
     with XlaSafeWandbLogger(settings={"api_key": KEY}, config={"login": Login()}) as logger:
         logger.log_hyperparams({"settings": settings})
     config = online.runs[0].config

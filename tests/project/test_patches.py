@@ -60,7 +60,7 @@ def test_a_plain_script_gets_only_the_patches_that_serve_it(tmp_path):
         from lightning_wandb_xla.upstream import patching
         common.trainer(logger := XlaSafeWandbLogger()).fit(common.Regression())
         patched = sorted({patch.path.rpartition(".")[2] for patch, _ in patching._applied})
-        features = sorted(name.split(".")[2] for name in sys.modules if name.startswith("lightning_wandb_xla.features."))
+        features = sorted(name.split(".")[2] for name in sys.modules if "wandb_xla.features." in name)
         common.note("plain", patched=patched, is_global=vars(wandb).get("run") is logger.experiment, features=features)
     """
     note = Job(tmp_path, textwrap.dedent(script), prefix=["-c"]).wait().note("plain")

@@ -13,7 +13,7 @@ _LAYOUT = struct.Struct("qqQqqqdqd")
 
 
 class Beat(NamedTuple):
-    """Times are ``time.monotonic``, which the processes of a host share."""
+    """One core's progress. Times are ``time.monotonic``, which the processes of a host share."""
 
     ordinal: int
     pid: int
@@ -31,7 +31,7 @@ class Beat(NamedTuple):
 
 
 class BeatFile:
-    """Nothing here raises. The folder has already warned if it cannot be written to."""
+    """Writes one core's beat. It never raises: the folder has already warned if it cannot be written to."""
 
     def __init__(self, folder: Path, ordinal: int) -> None:
         self._path = folder / notes.BEAT.of(ordinal)
@@ -60,7 +60,7 @@ class BeatFile:
 
 
 def read(folder: Path) -> list[Beat]:
-    """Of the cores that are running, by ordinal."""
+    """Return the beats of the cores that are running, by ordinal."""
     beats = []
     with contextlib.suppress(OSError):
         for name in (name for name in os.listdir(folder) if name.startswith(notes.BEAT.each)):
@@ -70,6 +70,6 @@ def read(folder: Path) -> list[Beat]:
 
 
 def slowest(beats: list[Beat]) -> int | None:
-    """Collectives give all cores the same step time, so it is the core that comes to its backward pass last."""
+    """Return the core that came to its backward pass last. Collectives give all cores the same step time."""
     arrived = [beat for beat in beats if beat.arrived_in >= 0]
     return min(arrived, key=lambda beat: (beat.arrived_in, -beat.arrived_at)).ordinal if arrived else None

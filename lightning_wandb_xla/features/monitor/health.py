@@ -28,7 +28,7 @@ class _Mean:
 
 
 class Health:
-    """Only its core's thread calls it. ``warn(cause, message)`` tells the user once."""
+    """Measures one core's steps, in that core's thread. ``warn(cause, message)`` tells the user once."""
 
     def __init__(self, folder: Path, warn: Callable[[str, str], None]) -> None:
         self._folder, self._warn = folder, warn
@@ -40,7 +40,7 @@ class Health:
         self.resume()
 
     def resume(self) -> None:
-        """What XLA has counted since the last step was no part of a step."""
+        """Start counting anew, since what XLA has done since the last step was no part of a step."""
         self._compiles, self._ops, self._reads = xla.compile_count(), xla_counters.fallbacks(), xla_counters.reads()
         self._steps_at_count = self._steps
 
@@ -78,7 +78,7 @@ class Health:
             )
 
     def values(self) -> dict[str, float]:
-        """For the steps since the last call. Empty if there were none."""
+        """Return the values for the steps since the last call, or nothing if there were none."""
         if self._steps == self._steps_at_row:
             return {}
         self._steps_at_row = self._steps
@@ -98,5 +98,5 @@ class Health:
 
 
 def _cores_here() -> int:
-    """XLA's counters are the process's."""
+    """Return how many cores share this process, and so XLA's counters."""
     return len(cores.seen) or 1

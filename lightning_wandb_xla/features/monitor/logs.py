@@ -18,7 +18,7 @@ _CUT = b"[earlier output was cut]\n"
 
 
 class CoreLog:
-    """It never raises, since the user's ``print`` would."""
+    """Appends what one core prints to its file. It never raises, since the user's ``print`` would."""
 
     def __init__(self, folder: Path, ordinal: int) -> None:
         self._path, self._lock = folder / f"{notes.CORE_LOG.of(ordinal)}.log", threading.RLock()
@@ -44,7 +44,7 @@ class Tee:
         self._follow_streams()
 
     def _follow_streams(self) -> None:
-        """Rich's progress bar puts streams of its own in their place, and then writes to the old ones."""
+        """Tap the current streams. Rich's progress bar swaps in its own, and then writes to the old ones."""
         for stream in (sys.stdout, sys.stderr):
             # There may be no stream, or one that cannot be changed.
             with self._lock, contextlib.suppress(AttributeError, TypeError):
@@ -74,7 +74,7 @@ class Tee:
 
 
 def changed(folder: Path, run_folder: str) -> list[Path]:
-    """The logs that the run does not have as they are now."""
+    """Return the logs that have changed since the run got them."""
 
     def is_newer(log: Path) -> bool:
         copy = Path(run_folder, "logs", log.name)
@@ -84,15 +84,16 @@ def changed(folder: Path, run_folder: str) -> list[Path]:
 
 
 def _stamp(file: Path) -> tuple[int, int]:
-    """With the size, since two writes may fall in one tick of the file system's clock."""
+    """Return the file's time and its size, since two writes may fall in one tick of the file system's clock."""
     status = file.stat()
     return status.st_mtime_ns, status.st_size
 
 
 def save(logs: list[Path], run: wandb_run.Run) -> None:
-    """Both a launcher and its writer may be doing this, and the writer may end at any point.
+    """Copy the logs into the run.
 
-    So a copy gets its log's time, which marks it as saved, only once wandb has been told of it.
+    Both a launcher and its writer may be doing this, and the writer may end at any point. So a copy gets its log's
+    time, which marks it as saved, only once wandb has been told of it.
     """
     (target := Path(run.dir, "logs")).mkdir(exist_ok=True)
     for log in logs:

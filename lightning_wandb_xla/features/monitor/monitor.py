@@ -63,7 +63,7 @@ class Monitor(Feature):
             log = CoreLog(self._folder.path, core.ordinal) if has_health else None
             self._cores[cores.thread_ordinal()] = _Followed(Pulse(self._folder.path, core, self._on_step), health, log)
             if has_health and self._tee is None:
-                self._tee = Tee(lambda: (followed := self._cores.get(cores.thread_ordinal())) and followed.log)
+                self._tee = Tee(self._log_of_caller)
             if self._server is None:
                 self._stopped, answerer = threading.Event(), None if timeout is None else Answerer(self._folder)
                 self._compiles_begun = xla_counters.unfinished_compiles()
@@ -97,6 +97,10 @@ class Monitor(Feature):
         for followed in self._cores.values():
             steps.forget(followed.pulse)
         self._cores = {}
+
+    def _log_of_caller(self) -> CoreLog | None:
+        followed = self._cores.get(cores.thread_ordinal())
+        return None if followed is None else followed.log
 
     def _mine(self) -> _Followed | None:
         followed = self._cores.get(cores.thread_ordinal()) if self._cores else None
@@ -133,7 +137,7 @@ class Monitor(Feature):
                 followed.health.on_step(step, seconds, waited)
 
     def _warn(self, cause: str, message: str) -> None:
-        """Once a host, and not once a process."""
+        """Warn once a host, and not once a process."""
         if self._folder.claim(notes.WARNED.of(cause)):
             self._once(cause, message)
 

@@ -22,7 +22,7 @@ os.register_at_fork(after_in_child=_pulses.clear)
 
 
 class Pulse:
-    """Construct it in the core's own thread. ``on_step`` gets the step's number, its seconds and its wait for data."""
+    """Follows the calling thread's core. ``on_step`` gets each step's number, its seconds and its wait for data."""
 
     def __init__(self, folder: Path, core: Core, on_step: Callable[[int, float | None, float | None], None]) -> None:
         self._file, self._on_step, self.thread = BeatFile(folder, core.ordinal), on_step, threading.get_ident()
@@ -49,7 +49,7 @@ class Pulse:
         self._file.remove()
 
     def move(self, **changes: Any) -> None:
-        """The core has made progress."""
+        """Note that the core has made progress."""
         self._beat = self._beat._replace(moved_at=time.monotonic(), **changes)
         self._file.write(self._beat)
 
@@ -57,7 +57,7 @@ class Pulse:
         self.move(position=self._beat.position + 1, **changes)
 
     def resume(self, step: int) -> None:
-        """Training begins here, or goes on after something that is no part of a step, such as validation."""
+        """Note that training begins, or goes on after something that is no part of a step, such as validation."""
         self._began, self._waited = time.monotonic(), None
         self.move(step=step)
 
@@ -76,19 +76,14 @@ class Pulse:
         pass
 
     def after_step(self, optimizer: Optimizer) -> None:
-        step, began, waited, self._began, self._waited = (
-            self._beat.step,
-            self._began,
-            self._waited,
-            time.monotonic(),
-            None,
-        )
+        step, began, waited = self._beat.step, self._began, self._waited
+        self._began, self._waited = time.monotonic(), None
         self._advance(step=step + 1)
         self._on_step(step, began and self._began - began, waited)
 
 
 def _next_batch(original: Any, *args: Any) -> Any:
-    """A batch is progress too, so that a loop without an optimizer raises no alarm."""
+    """Time the wait for a batch. It counts as progress, so that a loop without an optimizer raises no alarm."""
     start = time.monotonic()
     try:
         return original(*args)

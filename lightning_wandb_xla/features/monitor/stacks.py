@@ -37,7 +37,7 @@ def _dump_file(folder: SharedFolder, pid: int) -> Path:
 
 
 class Answerer:
-    """In a core's process."""
+    """Gives the watchdog the stacks of this core's process when it asks."""
 
     def __init__(self, folder: SharedFolder) -> None:
         self._folder, self._answered = folder, folder.read(notes.STACKS_WANTED)
@@ -83,7 +83,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def ask(folder: SharedFolder, beats: list[Beat]) -> list[Sighting]:
-    """In the watchdog."""
+    """Ask the cores' processes for their stacks, and return where each core is. The watchdog calls it."""
     question, pids = time.monotonic(), {beat.pid for beat in beats}
     folder.post(notes.STACKS_WANTED, question, keep=False)
 

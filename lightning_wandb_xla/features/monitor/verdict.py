@@ -58,11 +58,13 @@ class Sighting(NamedTuple):
         is_waiting = bool(names) and bool(_WAITING.search(names[0]) or _READING.search(self.stack[0].source))
         if (self.is_compiling and is_waiting) or any(map(_COMPILING.search, names)):
             return COMPILE
-        return DATA if any(map(_LOADING.search, names)) else WAIT if is_waiting else OTHER
+        if any(map(_LOADING.search, names)):
+            return DATA
+        return WAIT if is_waiting else OTHER
 
 
 def verdict(cores: list[Sighting], world: int) -> str:
-    """``world`` is the number of the job's cores on all hosts."""
+    """Return one sentence on which core holds the job up. ``world`` counts the cores of all hosts."""
     if compiling := [core for core in cores if core.doing == COMPILE]:
         return f"{_names(compiling)} {_verb(compiling)} compiling, {_where(compiling)}; a long compile is no hang"
     suspects = _suspects(cores)
@@ -80,7 +82,7 @@ def verdict(cores: list[Sighting], world: int) -> str:
 
 
 def _suspects(cores: list[Sighting]) -> list[Sighting]:
-    """Those that are furthest behind and wait for no one. If all wait, the fewest that do so in one place."""
+    """Return the cores furthest behind that wait for no one. If all wait, the fewest that do so in one place."""
     if busy := [core for core in cores if core.doing != WAIT]:
         first = min(core.position for core in busy)
         frozen = {core.frozen_in for core in busy if core.position == first} - {None}
@@ -96,7 +98,7 @@ def _all_wait(cores: list[Sighting]) -> bool:
 
 
 def _names(cores: list[Sighting]) -> str:
-    return f"core{'s' * (len(cores) > 1)} {', '.join(str(core.ordinal) for core in cores)}"
+    return f"{'core' if len(cores) == 1 else 'cores'} {', '.join(str(core.ordinal) for core in cores)}"
 
 
 def _verb(cores: list[Sighting]) -> str:
@@ -119,7 +121,7 @@ def _state(cores: list[Sighting], world: int) -> str:
 
 
 def report(cores: list[Sighting], world: int, when: str) -> str:
-    """The verdict is its first line."""
+    """Return the verdict, followed by each group of cores with its stack."""
     lines, groups = [verdict(cores, world), when], collections.defaultdict(list)
     for core in cores:
         # Without our own wrappers, in which the writer waits at another line than the other cores.

@@ -29,13 +29,13 @@ DEADLINE = 15.0
 
 
 def prepare(folder: SharedFolder, timeout: float, host: int, key: str, init: dict[str, Any]) -> None:
-    """``key`` is the session's, under which the process's environment has the credentials."""
+    """Leave the watchdog its instructions. ``key`` is the logger's, by which it finds the credentials."""
     public = credentials.without({name: init[name] for name in init.keys() & opening.SHARED_WITH_COMPANION})
     folder.post(notes.WATCHDOG_PLAN, [timeout, host, key, {**public, "settings": credentials.given_settings(public)}])
 
 
 def start_unless_running(folder: SharedFolder) -> subprocess.Popen[bytes] | None:
-    """It inherits a lock, which it holds until it exits."""
+    """Start the watchdog's process if this host has none. It holds a lock until it exits."""
     with (folder.path / notes.WATCHDOG_LOCK).open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -80,7 +80,8 @@ class _Watchdog:
         if len(earlier) >= MOST_REPORTS:
             return
         when = f"No step had ended for {idle:.0f} s at {time.strftime('%Y-%m-%d %H:%M:%S %Z')}."
-        when += " This is the last report." * (len(earlier) + 1 == MOST_REPORTS)
+        if len(earlier) + 1 == MOST_REPORTS:
+            when += " This is the last report."
         cores = stacks.ask(self._folder, found)
         text = credentials.hide(verdict.report(cores, found[0].world or len(found), when))[:MOST_CHARACTERS]
         first_line = text.partition("\n")[0]

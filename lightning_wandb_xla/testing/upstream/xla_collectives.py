@@ -20,7 +20,7 @@ _libraries: list[torch.library.Library] = []  # A library's kernels go when it i
 
 
 def substitute(run: Run) -> None:
-    """For a process whose devices are cores of a job."""
+    """Send each of this process's collectives to ``run``."""
     import torch_xla
 
     def reduce(op: str, tensors: list[Tensor], scale: float, groups: Any, *_: Any) -> list[Tensor]:
@@ -92,12 +92,12 @@ def substitute(run: Run) -> None:
 
 
 def _like(given: Tensor, result: Tensor) -> Tensor:
-    """torch-xla's results keep the flag, though no gradient flows through them."""
+    """Keep the input's ``requires_grad``, as torch-xla's results do, though no gradient flows through them."""
     return result.requires_grad_() if given.requires_grad else result
 
 
 def _fill(outputs: list[Tensor], results: list[Tensor], token: Any = None) -> Any:
-    """torch-xla writes to its outputs behind autograd's back."""
+    """Write the results to the outputs behind autograd's back, as torch-xla does."""
     with torch.no_grad(), torch.autograd._unsafe_preserve_version_counter(tuple(outputs)):
         for output, result in zip(outputs, results, strict=True):
             output.copy_(result if result.shape == output.shape else result.reshape(output.shape))

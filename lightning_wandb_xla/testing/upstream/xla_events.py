@@ -15,7 +15,7 @@ _lock = threading.Lock()
 
 
 def around_sync(before: Callable[[int], None], after: Callable[[int], None] = lambda device: None) -> None:
-    """Each hook gets the index of the device."""
+    """Call these before and after each sync, with the index of the device."""
 
     def sync(original: Any, device: str, *args: Any, **kwargs: Any) -> None:
         before(index := torch.device(device or native()._xla_get_default_device()).index)
@@ -26,7 +26,7 @@ def around_sync(before: Callable[[int], None], after: Callable[[int], None] = la
 
 
 def before_backward(hook: Callable[[int], None]) -> None:
-    """The hook gets the index of the calling thread's device. A backward pass on the CPU alone does not count."""
+    """Call the hook before each backward pass on XLA, with the index of the calling thread's device."""
 
     def backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
         for device in {output.device for output in outputs if getattr(output, "is_xla", False)}:
@@ -37,10 +37,11 @@ def before_backward(hook: Callable[[int], None]) -> None:
 
 
 def after_read(hook: Callable[[int], None]) -> None:
-    """After ``item``, ``cpu``, ``tolist``, ``print`` and their like. The hook gets the index of the tensor's device.
+    """Call the hook after each read.
 
-    To replace the methods of ``Tensor`` would break code that compares them, as lazy modules do. The dispatcher's
-    autograd key is the one place that XLA tensors alone pass, and from which we can go on without the GIL.
+    After ``item``, ``cpu``, ``tolist``, ``print`` and their like. The hook gets the index of the tensor's device. To
+    replace the methods of ``Tensor`` would break code that compares them, as lazy modules do. The dispatcher's autograd
+    key is the one place that XLA tensors alone pass, and from which we can go on without the GIL.
     """
 
     def kernel(op: Any, tensor: torch.Tensor, **kwargs: Any) -> Any:
@@ -63,7 +64,7 @@ def after_read(hook: Callable[[int], None]) -> None:
 
 
 def read_in_turn() -> None:
-    """torch-xla counts ``item`` in a table with no lock. Two threads that make its first entry at once can segfault."""
+    """Make the first ``item`` under a lock. torch-xla counts it in a table with none, and can segfault."""
     from torch_xla.debug import metrics
 
     with _lock:
@@ -85,5 +86,5 @@ def has_pending(device: int) -> bool:
 
 
 def wait_for(device: int | None = None) -> None:
-    """Until the graphs that were started have ended, on one device or on all. It lets go of the GIL."""
+    """Wait until the graphs that were started have ended, on one device or on all. It lets go of the GIL."""
     native()._xla_wait_device_ops([] if device is None else native()._xla_real_devices([f"xla:{device}"]))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def record_in_forks(folder: Path) -> None:
-    """Each worker needs a name of its own, since an emulated one numbers its devices from 0."""
+    """Have each forked worker log its graphs to a file of its own. An emulated one numbers its devices from 0."""
     os.register_at_fork(
         after_in_child=lambda: os.environ.update(XLA_SAVE_TENSORS_FILE=str(folder / f"graphs-{os.getpid()}"))
     )

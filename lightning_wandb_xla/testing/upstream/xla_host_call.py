@@ -55,11 +55,12 @@ def missing() -> str | None:
 
 
 def prepare(devices: int) -> None:
-    """Before the first graph of a process that will make host calls.
+    """Set up the CPU client for host calls.
 
-    The CPU client cannot free a buffer that it gave to a graph for reuse until that graph has ended, and by chance that
-    wait falls in the very sync that starts it. So a process with one device runs its graphs under the device's lock:
-    then it is always the next sync that waits. With several, they would take turns, and never meet in a collective.
+    Before the first graph of a process that will make host calls. The CPU client cannot free a buffer that it gave to a
+    graph for reuse until that graph has ended, and by chance that wait falls in the very sync that starts it. So a
+    process with one device runs its graphs under the device's lock: then it is always the next sync that waits. With
+    several, they would take turns, and never meet in a collective.
     """
     reuses_buffers = os.environ.get("XLA_ENABLE_PARAM_ALIASING") not in ("0", "false")
     os.environ["PJRT_CPU_ASYNC_CLIENT"] = "0" if reuses_buffers and devices == 1 else "1"
@@ -90,7 +91,7 @@ def call(label: str, function: Function, number: int, inputs: Sequence[Tensor], 
 
 
 def _stored_as(tensor: Tensor) -> Spec:
-    """With ``XLA_USE_BF16`` and its like, the buffer has another type than the tensor says."""
+    """Return the shape and type of the tensor's buffer. With ``XLA_USE_BF16`` that is not the tensor's own."""
     from torch_xla.core import xla_builder
 
     return tuple(tensor.shape), xla_builder.Op.to_torch_type(xla_builder.tensor_shape(tensor).dtype)
@@ -120,7 +121,7 @@ def _registry() -> Callable[[bytes, Any], None]:
 
 
 def _addresses(path: str, names: Sequence[str]) -> list[int]:
-    """Searches the bytes of the file, since to parse its half a million symbols would take seconds."""
+    """Return the symbols' addresses. It searches the file's bytes, since to parse them all would take seconds."""
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         if data[:6] != b"\x7fELF\x02\x01":
             raise LookupError(f"{path} is not a 64-bit little-endian ELF file")

@@ -23,7 +23,7 @@ class Host(Protocol):
 
 
 def replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """For good: an emulated process never becomes a plain one again."""
+    """Wrap a function for good: an emulated process never becomes a plain one again."""
     setattr(owner, name, wrapped(getattr(owner, name), replacement))
 
 
@@ -63,7 +63,7 @@ def substitute(host: Host) -> None:
     runtime.get_master_ip = lambda: "localhost"
 
     def renumber(owner: Any, name: str, in_worker: Callable[[int], Any], alone: Callable[[int], int] = int) -> None:
-        """Each process's CPU client believes that there is no other."""
+        """Correct a count or an index, since each process's CPU client believes that there is no other."""
 
         def answer(original: Any, *args: Any) -> int:
             own = original(*args)  # It starts the runtime, as on a TPU.
