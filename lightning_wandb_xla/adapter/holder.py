@@ -8,7 +8,7 @@ from lightning_wandb_xla.compat import format1
 from lightning_wandb_xla.session import Session
 
 
-class Holder:
+class Holder(abc.ABC):  # noqa: B024 (laid out as Lightning's loggers are, so that a subclass's bases can be reordered)
     #: None in a logger that has found wandb mocked, and so is the stock logger.
     _held: Session | None = None
     #: Tells this copy's watches from those of other copies.
@@ -33,7 +33,7 @@ class Holder:
         self._copy = session and session.watches.restore(watches)
 
 
-class Logger(Holder, abc.ABC):
+class Logger(Holder):
     """What our hooks need of our logger."""
 
     @abc.abstractmethod

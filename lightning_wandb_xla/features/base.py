@@ -41,7 +41,10 @@ class Feature:
         self.channel = channel
 
     def on_open(self) -> None:
-        """This process has created the run or attached to it, so ``channel.call`` and ``channel.send`` reach it."""
+        """This process has created the run or attached to it, so ``channel.call`` and ``channel.send`` reach it.
+
+        That may happen in the launcher, in the writer's process, and for a host's companion run.
+        """
 
     def on_tick(self) -> None:
         """Called every ``TICK`` in a background thread, while this process has the run open. It must not take long."""

@@ -36,7 +36,7 @@ class Channel:
         self.sender = Sender(self.losses.add)
         self.pending_keys = PendingKeys(self.folder, self.once)
         self.recorder = Recorder(self.sender, self.losses, self.pending_keys, self.once)
-        #: The job's run, or on another host than the writer's, that host's companion run.
+        #: The job's run. A host that cannot reach it may have a *companion*, a run for that host's own values.
         self.connection: Connection | None = None
         self.is_companion = False
         self.labels: Labels | None = None

@@ -31,7 +31,7 @@ def show_stall(run: wandb_run.Run, verdict: str, reports: str) -> None:
 
 
 def _tag(run: wandb_run.Run, tag: str, instead_of: str | None = None) -> None:
-    """Add a tag, and send only a change: ``Labels`` would not notice old tags sent over another process's newer ones."""
+    """Add a tag, and send only a change: ``Labels`` would miss old tags sent over another process's newer ones."""
     tags = run.tags or ()
     if tag not in tags or instead_of in tags:
         wandb_run.use_settings(run, {"run_tags": (*(other for other in tags if other not in (tag, instead_of)), tag)})

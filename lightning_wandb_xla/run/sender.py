@@ -81,7 +81,7 @@ class Sender:
         self._lose("wandb had not taken them when the run ended", rows)
 
     def _wait(self, target: int, seconds: float) -> bool:
-        """Wait until that many jobs are done, but not a second time for one that has already outlasted this deadline."""
+        """Wait until that many jobs are done, but not a second time for one that has outlasted this deadline."""
         while self._done < target and not self._is_closed:
             job = self._done
             self._arrival.notify()

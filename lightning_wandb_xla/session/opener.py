@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning_wandb_xla import deadline
 from lightning_wandb_xla.job import credentials, folder, notes
-from lightning_wandb_xla.job.handle import Details, Handle
+from lightning_wandb_xla.job.handle import Handle
 from lightning_wandb_xla.ranks import hosts
 from lightning_wandb_xla.ranks.cores import ONLY_CORE
 from lightning_wandb_xla.run import buffer, labels, opening, options, report

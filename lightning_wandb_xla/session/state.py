@@ -1,7 +1,11 @@
 """When does the run end, and with which state?
 
-One process ends it: the one that first constructed the logger, or else the one that started wandb's service. Other
-processes only hand over their rows. It does so on the first of these:
+One process ends it, and the others only hand over their rows:
+
+- Where a launcher starts workers (XLA, spawn, fork), that launcher. On a pod it is the one on the writer's host.
+- Where each rank runs the script (ddp, torchrun, SLURM), or constructs its own logger, the writer's process.
+
+It does so on the first of these:
 
 - ``finish()``, ``wandb.finish()``, ``wandb.teardown()`` or the end of a ``with`` block. On a core that still holds rows
   which it may not compute alone, this waits for the process's exit.

@@ -13,6 +13,7 @@ from typing import Any
 
 from lightning_wandb_xla.upstream import patches
 
+FORKS_MAY_CLASH = sys.version_info >= (3, 12)
 _forking = threading.RLock()
 
 
@@ -125,7 +126,7 @@ def fork_in_turn() -> None:
         with _forking:
             return original()
 
-    if sys.version_info >= (3, 12):
+    if FORKS_MAY_CLASH:
         patches.FORK.wrap(fork)
 
 
