@@ -12,7 +12,7 @@ import re
 from typing import Any
 
 from lightning_wandb_xla import nested
-from lightning_wandb_xla.upstream import wandb_service
+from lightning_wandb_xla.upstream import wandb_config, wandb_service
 
 HIDDEN = "<hidden>"
 #: wandb's settings that hold a credential, and those that do if their URL has a password.
@@ -54,6 +54,10 @@ def without(arguments: dict[str, Any]) -> dict[str, Any]:
     if secrets := remember(arguments):
         public = {name: value for name, value in given_settings(arguments).items() if name not in secrets}
         arguments = {**arguments, "settings": public}
+    if arguments.get("config") and _secrets():  # its objects may hold a key, which shows once wandb has converted them
+        stored = wandb_config.as_stored(wandb_config.parse(nested.resolved(arguments["config"])))
+        if (hidden := hide_in(stored)) is not stored:
+            arguments = {**arguments, "config": hidden}
     return {name: value if name == "settings" else hide_in(value) for name, value in arguments.items()}
 
 

@@ -1,5 +1,7 @@
 """What ``logger.experiment`` is wherever it is not the run itself."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import wandb
@@ -37,6 +39,22 @@ class Source(Protocol):
         """Return what a pickle of the stand-in holds. Its ``stand_in`` is this one."""
 
 
+class _Nested(dict[str, Any]):
+    """A dict inside the summary. To set one of its keys writes all of it again."""
+
+    def __init__(self, values: dict[str, Any], write: Callable[[dict[str, Any]], None]) -> None:
+        super().__init__(values)
+        self._write = write
+
+    def __getitem__(self, key: str) -> Any:
+        value = super().__getitem__(key)
+        return _Nested(value, functools.partial(self.__setitem__, key)) if type(value) is dict else value
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        self._write(dict(self))
+
+
 class _Summary(dict[str, Any]):
     def __init__(self, source: Source) -> None:
         object.__setattr__(self, "_source", source)
@@ -50,6 +68,16 @@ class _Summary(dict[str, Any]):
         self.update({key: value})
 
     __setattr__ = __setitem__
+
+    def __getitem__(self, key: str) -> Any:
+        value = super().__getitem__(key)
+        return _Nested(value, functools.partial(self.__setitem__, key)) if type(value) is dict else value
+
+    def __delitem__(self, key: str) -> None:
+        self._source.call(("summary", ({},), {}))  # it opens a run that was set aside
+        super().__delitem__(key)
+        if (run := self._source.run()) is not None:
+            del run.summary[key]
 
     def __getattr__(self, key: str) -> Any:
         if key not in self:

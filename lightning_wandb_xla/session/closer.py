@@ -86,27 +86,27 @@ def finish_run(context: Context, exit_code: int | None, limit: float | None = No
     """End the run for good. A second caller waits for the first, since the process may be about to exit."""
     with deadline.holding(context.ending, DEADLINE) as is_held, signals.protected():
         if is_held and not context.state.is_over:
-            _end(context, exit_code, limit, Event.END_BEGAN)
+            _end(context, exit_code, limit, is_for_good=True)
 
 
 def set_aside(context: Context) -> None:
     """Finish an idle run on W&B, until the script writes to it again."""
     with deadline.holding(context.ending, DEADLINE) as is_held, signals.protected():
-        if is_held and context.state.phase is Phase.OPEN and not context.state.users:
-            _end(context, None, None, Event.SETTING_ASIDE_BEGAN)
+        if is_held and context.state.phase is Phase.OPEN and not context.uses:
+            _end(context, None, None, is_for_good=False)
 
 
-def _end(context: Context, exit_code: int | None, limit: float | None, event: Event) -> None:
+def _end(context: Context, exit_code: int | None, limit: float | None, is_for_good: bool) -> None:
     with context.once.trying("open the run to end it"):
         if context.buffer:
             opener.assume_single_process(context)
         opener.open_if_created(context)
     with deadline.holding(context.opening, DEADLINE):  # another thread may be opening it
         connection = context.connection
-        context.apply(event)
-    if context.state.phase is not Phase.ENDING:  # a write has just begun, so the run is not idle
-        return
-    is_for_good = event is Event.END_BEGAN
+        context.apply(Event.END_BEGAN, quietly=True)
+    if context.uses and not is_for_good:  # a write has just begun, and may have found the run open
+        return context.apply(Event.END_WITHDRAWN, quietly=True)
+    context.on_change(context)
     try:
         if exit_code == 0:
             failures.clear(context.folder)
@@ -149,8 +149,9 @@ def _disconnect(context: Context, connection: Connection, code: int, limit: floa
     connection.capture_console(False)
     if context.state.ender is Ender.USER:
         return connection.give_back()
-    if not is_for_good:
-        context.channel.call("read the run before it is set aside", context.stand_in.remember)
+    if not is_for_good and connection.run is not None and not connection.is_dead:
+        with context.once.trying("read the run before it is set aside"):
+            connection.call(lambda: context.stand_in.remember(connection.run))
     ending.finish(connection, code, limit)
     if not is_for_good and connection.run is not None:
         wandb_managed.forward(connection.run, context.stand_in)

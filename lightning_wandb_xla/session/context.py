@@ -78,6 +78,8 @@ class Context:
         self.strategy_core: Core | None = None
         #: The ordinals of this process that the shared folder shows as running.
         self.joined: set[int] = set()
+        #: A token for each stage or write in progress. It needs no lock, which SIGTERM could find held.
+        self.uses: set[object] = set()
         self.ending, self.opening, self._changing = threading.RLock(), threading.RLock(), threading.RLock()
         self.renew_channel()
 

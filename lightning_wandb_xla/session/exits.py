@@ -64,8 +64,8 @@ def _at_exit() -> None:
             context.depart(*context.joined)
             exit_code = context.state.postponed_exit_code
             # The script's failure is that of the run that it was working on, and not of the folds before it.
-            is_earlier_fold = latest is not None and context is not latest and context.state.is_used
-            if script_code and not exit_code and not is_earlier_fold:
+            is_other_fold = latest is not None and context is not latest and context.state.is_used
+            if script_code and not exit_code and not is_other_fold and not context.state.is_superseded:
                 exit_code = script_code
             if context.state.ender is Ender.THIS_PROCESS:
                 closer.finish_run(context, exit_code)
@@ -82,7 +82,8 @@ def _clean_up(exit_code: int, limit: float | None = None) -> None:
 def _flush_on_sigterm() -> None:
     for context in list(registry.active):
         # Workers only flush: launchers also send them SIGTERM when a sibling has failed.
-        if context.state.ends_here and not failures.any_raised(context.folder) and opener.open_if_created(context):
+        is_cut_short = context.state.ends_here and not context.state.is_superseded
+        if is_cut_short and not failures.any_raised(context.folder) and opener.open_if_created(context):
             context.channel.call("mark the run as preempted", _mark_as_preempted)
         context.channel.flush()
 
@@ -98,7 +99,8 @@ def _finish_on_sigterm() -> None:
     code, tasks = 128 + signal.SIGTERM, []
     for context in list(registry.active):
         if context.state.ends_here:
-            tasks.append(deadline.start(functools.partial(closer.finish_run, context, code, signals.FINISH_DEADLINE)))
+            finish = functools.partial(closer.finish_run, context, None if context.state.is_superseded else code)
+            tasks.append(deadline.start(functools.partial(finish, signals.FINISH_DEADLINE)))
         else:
             context.channel.report_losses(is_last=True)
     for task in tasks:

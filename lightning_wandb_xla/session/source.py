@@ -32,7 +32,7 @@ class RunSource:
     def unwatch(self, models: Any = None) -> None:
         self._context.watches.unwatch(models)
 
-    def finish(self, exit_code: int | None = None) -> None:
+    def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:
         if self._context.state.ender is Ender.USER:  # the script is finishing its own run
             self._context.apply(Event.CLAIMED)
         closer.finish(self._context, exit_code)

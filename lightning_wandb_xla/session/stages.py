@@ -21,18 +21,23 @@ from lightning_wandb_xla.upstream import python, wandb_service
 MOST_IDLE = 10
 
 
-def set_aside_oldest(keep: list[Context]) -> None:
-    """Set aside the idle runs beyond ``MOST_IDLE``, as a later logger takes over."""
+def take_over(keep: list[Context]) -> None:
+    """Mark the idle runs as superseded by these, and set those beyond ``MOST_IDLE`` aside."""
     idle = [context for context in list(registry.active) if context not in keep and _is_idle(context)]
+    for context in idle:
+        context.apply(Event.SUPERSEDED, quietly=True)
     for context in idle[: max(0, len(idle) - MOST_IDLE)]:
-        closer.on_core_exit(context, None)
-        closer.set_aside(context)
+        if context.channel.is_companion:  # the script cannot reach it
+            closer.finish(context)
+        else:
+            closer.on_core_exit(context, None)
+            closer.set_aside(context)
 
 
 def _is_idle(context: Context) -> bool:
-    is_ours = context.state.ender is Ender.THIS_PROCESS and context.connection is not None
+    is_ours = context.state.ender is Ender.THIS_PROCESS and context.channel.connection is not None
     has_sibling = bool(context.joined) and cores.thread_core() is not None
-    return is_ours and context.state.is_used and not context.state.users and not has_sibling
+    return is_ours and context.state.is_used and not context.state.is_over and not context.uses and not has_sibling
 
 
 @contextlib.contextmanager
@@ -68,7 +73,7 @@ def in_launcher(contexts: list[Context], workers: str | None, trains: bool) -> I
     error = None
     with _in_stage(contexts):
         if trains:
-            set_aside_oldest(keep=contexts)
+            take_over(keep=contexts)
         for context in contexts:
             if not context.state.is_over:
                 _begin(context, has_workers=workers is not None)
@@ -155,7 +160,7 @@ def join_alone(context: Context) -> None:
 
 def _start_features(context: Context) -> None:
     for other in list(registry.active):
-        if other is not context and not other.state.users:
+        if other is not context and not other.uses:
             other.features.each(lambda feature: feature.on_core_switch())
     if not context.state.is_over:
         context.features.each(lambda feature: feature.on_core_start(context.core() or ONLY_CORE))

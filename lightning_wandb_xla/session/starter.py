@@ -14,7 +14,7 @@ from lightning_wandb_xla.session.context import Context
 from lightning_wandb_xla.session.registry import registry
 from lightning_wandb_xla.session.session import Session
 from lightning_wandb_xla.session.source import RunSource
-from lightning_wandb_xla.session.state import Event
+from lightning_wandb_xla.session.state import Event, Phase
 from lightning_wandb_xla.upstream import patching, python, required, wandb_globals
 
 
@@ -49,15 +49,18 @@ def start(plan: Plan, eager: bool, run: Any = None, log_in: bool = False) -> Ses
     """
     required.check()
     found = construction.find()
-    if isinstance(run, StandIn) or (run is not None and isinstance(getattr(run, "stand_in", None), StandIn)):
-        plan, run, is_given = plan._replace(init={"id": run.id}), None, True
-    else:
-        is_given = run is not None
+    is_given, stand_in = run is not None, getattr(run, "stand_in", run)  # a run that is set aside has one
+    if isinstance(stand_in, StandIn):
+        for context in list(registry.known):
+            if context.stand_in is stand_in and context.state.phase is Phase.SET_ASIDE:
+                current.offer(context)
+                return Session(context)
+        plan, run = plan._replace(init={"id": run.id}), None
     plan = plan._replace(init=options.placed_in_sweep(plan.init, getattr(wandb_globals.own_run(), "id", None)))
     run = run or opening.users_run(plan.init)
     context = _find_or_add(found, plan, run.id if run else options.named_id(plan.init))
     if not registry.is_in_stage():
-        stages.set_aside_oldest(keep=[context])
+        stages.take_over(keep=[context])
     if context.key == found.key:
         _decide_who_writes(context, found, eager)
         _open_early(context, found, eager, run)

@@ -56,8 +56,8 @@ class State(NamedTuple):
     is_opening: bool = False
     #: Whether the stock logger would have created its run by now.
     is_used: bool = False
-    #: How many stages and writes are in progress.
-    users: int = 0
+    #: A later logger has taken over, and this one has not been used since. How the script ends is not its concern.
+    is_superseded: bool = False
     #: What ``finish`` was given, by a core that could not end the run yet.
     postponed_exit_code: int | None = None
     is_exiting: bool = False
@@ -90,7 +90,7 @@ class Event(enum.Enum):
     LEARNED = "another process has opened the run"
     OPENED_BEFORE_LAUNCH = "the constructor has opened the run, in a process that is no core"
     END_BEGAN = "the process that ends the run has begun to"
-    SETTING_ASIDE_BEGAN = "it would set the run aside, unless that is in use"
+    END_WITHDRAWN = "it was about to set the run aside, but a write came first"
     ENDED = "it has finished the run for good"
     SET_ASIDE = "it has finished the run for now"
     REOPENED = "a run that was set aside is needed again"
@@ -103,8 +103,8 @@ class Event(enum.Enum):
     MAY_HAVE_PEERS = "another launcher may be about to create the run"
     OTHER_WRITES = "another process writes"
     USED = "the script has used the logger"
-    USE_BEGAN = "a stage or a write has begun"
-    USE_ENDED = "it has ended"
+    SUPERSEDED = "a later logger has taken over"
+    USED_AGAIN = "a stage or a write has begun since"
     FINISH_POSTPONED = "finish() has to wait for the process's exit"
     EXIT_BEGAN = "this process is exiting, and no core may join any more"
 
@@ -121,7 +121,7 @@ TABLE: dict[Event, tuple[dict[Phase, Phase], dict[str, Any]]] = {
     Event.LEARNED: ({**_ANY, _NEW: _OPEN}, {}),  # a rank may hear of a run that it has already left
     Event.OPENED_BEFORE_LAUNCH: (_ANY, {"predates_workers": True}),
     Event.END_BEGAN: ({_NEW: _ENDING, _OPEN: _ENDING, _ASIDE: _ENDING}, {}),
-    Event.SETTING_ASIDE_BEGAN: ({_OPEN: _ENDING}, {}),
+    Event.END_WITHDRAWN: ({_ENDING: _OPEN}, {}),
     Event.ENDED: ({_ENDING: _FINISHED}, {}),
     Event.SET_ASIDE: ({_ENDING: _ASIDE}, {}),
     Event.REOPENED: ({_ASIDE: _NEW}, {"handle": None, "predates_workers": False}),
@@ -131,7 +131,7 @@ TABLE: dict[Event, tuple[dict[Phase, Phase], dict[str, Any]]] = {
     # The thread that was ending the run is not in the child, and only the parent may open it again.
     Event.FORKED: (
         {**_ANY, _ENDING: _FINISHED, _ASIDE: _FINISHED},
-        {"ender": Ender.ANOTHER_PROCESS, "writer": Writer.THIS_PROCESS, "users": 0}
+        {"ender": Ender.ANOTHER_PROCESS, "writer": Writer.THIS_PROCESS}
         | {"is_opening": False, "is_exiting": False, "postponed_exit_code": None},
     ),
     Event.SPLIT_OFF: ({**_ANY, _OPEN: _NEW}, {"ender": Ender.THIS_PROCESS, "handle": None}),
@@ -139,8 +139,8 @@ TABLE: dict[Event, tuple[dict[Phase, Phase], dict[str, Any]]] = {
     Event.MAY_HAVE_PEERS: (_ANY, {"writer": Writer.UNKNOWN}),
     Event.OTHER_WRITES: (_ANY, {"writer": Writer.ANOTHER_PROCESS}),
     Event.USED: (_ANY, {"is_used": True}),
-    Event.USE_BEGAN: (_ANY, {}),
-    Event.USE_ENDED: (_ANY, {}),
+    Event.SUPERSEDED: (_ANY, {"is_superseded": True}),
+    Event.USED_AGAIN: (_ANY, {"is_superseded": False}),
     Event.FINISH_POSTPONED: (_ANY, {}),
     Event.EXIT_BEGAN: (_ANY, {"is_exiting": True}),
 }
@@ -149,13 +149,9 @@ TABLE: dict[Event, tuple[dict[Phase, Phase], dict[str, Any]]] = {
 def after(state: State, event: Event, **news: Any) -> State:
     """Return the next state. ``news`` are the fields whose values come with the event, such as ``handle``."""
     phases, changes = TABLE[event]
-    begins_to_end = event is Event.END_BEGAN or event is Event.SETTING_ASIDE_BEGAN
-    if state.phase not in phases or (begins_to_end and not state.ends_here):
+    if state.phase not in phases or (event is Event.END_BEGAN and not state.ends_here):
         raise AssertionError(f"A bug in lightning_wandb_xla: {event.name} cannot follow {state}.")
-    if event is Event.SETTING_ASIDE_BEGAN and state.users:
-        return state
-    users = max(0, state.users + (event is Event.USE_BEGAN) - (event is Event.USE_ENDED))
-    return state._replace(**{"phase": phases[state.phase], "users": users, **news, **changes})
+    return state._replace(**{"phase": phases[state.phase], **news, **changes})
 
 
 def exit_code(asked: int | None, has_failed: bool) -> int:

@@ -25,14 +25,16 @@ from lightning_wandb_xla.upstream.torch import not_compiled
 @contextlib.contextmanager
 def in_use(context: Context) -> Iterator[None]:
     """Keep the run from being set aside. If another thread has just begun to, wait: it can be opened again then."""
-    context.apply(Event.USE_BEGAN, quietly=True)
+    context.uses.add(token := object())
     try:
+        if context.state.is_superseded:
+            context.apply(Event.USED_AGAIN, quietly=True)
         if context.state.phase is Phase.ENDING and not deadline.in_background():
             with deadline.holding(context.ending, DEADLINE):
                 pass
         yield
     finally:
-        context.apply(Event.USE_ENDED, quietly=True)
+        context.uses.discard(token)
 
 
 @not_compiled

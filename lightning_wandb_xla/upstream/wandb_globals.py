@@ -28,7 +28,8 @@ _thread = threading.local()
 
 def own_run() -> Any:
     """Return ``wandb.run`` as wandb itself set it."""
-    return _own.get("run") if _is_as_we_left_it("run") else vars(wandb).get("run")
+    with patching.lock():
+        return _own.get("run") if _is_as_we_left_it("run") else vars(wandb).get("run")
 
 
 def _is_as_we_left_it(name: str) -> bool:

@@ -21,7 +21,7 @@ class Target(Protocol):
 
     def unwatch(self, models: Any = None) -> None: ...
 
-    def finish(self, exit_code: int | None = None) -> None:
+    def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:
         """Finish the run only in the right process, since a worker that did would hang the launcher."""
 
 
@@ -64,7 +64,7 @@ def _managed(base: Any, is_disabled: bool) -> type:
         "log": redirect("log", "log", ("data", "step", "commit")),
         "watch": redirect("watch", "watch", None),
         "unwatch": redirect("unwatch", "unwatch", None),
-        finish: redirect(finish, "finish", ("exit_code",)),
+        finish: redirect(finish, "finish", ("exit_code", "quiet")),
     }
     return type(base.__name__, (base,), {**methods, "__reduce_ex__": reduce, "_wandbs_class": base})
 

@@ -135,7 +135,7 @@ def upload_progress(run: Run) -> tuple[object, bool]:
 
 
 def summary_of(run: Run) -> dict[str, Any]:
-    return run.summary._as_dict()
+    return dict(run.summary) if is_disabled(run) else run.summary._as_dict()
 
 
 # The end

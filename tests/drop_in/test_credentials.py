@@ -64,7 +64,8 @@ class Careless(common.Regression):
 def test_a_key_is_written_nowhere(online, here, monkeypatch, route, eager):
     monkeypatch.delenv("WANDB_API_KEY")
     arguments = ROUTES[route](online, monkeypatch, here) or {}
-    logger = XlaSafeWandbLogger(eager=eager, config={"whole": {"wandb": {"key": KEY}}, "word": "key"}, **arguments)
+    config = {"whole": {"wandb": {"key": KEY}}, "word": "key", "login": Login(), "set": {KEY}}
+    logger = XlaSafeWandbLogger(eager=eager, config=config, **arguments)
     Path("before.pickle").write_bytes(pickle.dumps(logger))
     logger.experiment  # noqa: B018
     logger.log_hyperparams({"token": KEY})

@@ -242,6 +242,7 @@ def test_a_run_that_was_set_aside_answers_every_read_and_takes_every_call(online
     monkeypatch.setattr(stages, "MOST_IDLE", 0)
     run = XlaSafeWandbLogger("first", "first", config={"lr": 1}, job_type="train", mode=mode).experiment
     run.log({"score": 3})
+    run.summary.update({"nested": {"a": 1}, "gone": 1})
     summary, config = run.summary, run.config
 
     def reads():
@@ -250,6 +251,8 @@ def test_a_run_that_was_set_aside_answers_every_read_and_takes_every_call(online
     before = reads()
     with XlaSafeWandbLogger(mode=mode):
         assert [one.exit_code for one in read_runs("first")] == [0] and reads() == before
+    run.summary["nested"]["b"] = 2
+    del summary["gone"]
     (here / "result.txt").write_text("x")
     run.log_artifact("result.txt", name="result")
     run.tags, summary["best"], config.depth = ("best",), 4, 2
@@ -258,7 +261,34 @@ def test_a_run_that_was_set_aside_answers_every_read_and_takes_every_call(online
     run.finish()
     found = online.runs[0] if mode == "online" else max(read_runs("first"), key=lambda one: len(one.artifacts))
     assert (found.tags, found.summary["score"], found.summary["best"], found.config["depth"]) == (["best"], 3, 4, 2)
-    assert (len(found.artifacts), found.exit_code) == (1, 0)
+    assert (len(found.artifacts), found.exit_code, found.summary["nested"]) == (1, 0, {"a": 1, "b": 2})
+    assert "gone" not in found.summary
+
+
+@pytest.mark.parametrize("mode", ["offline", "disabled"])
+def test_a_run_that_was_set_aside_can_be_given_to_a_new_logger(here, monkeypatch, mode):
+    monkeypatch.setattr(stages, "MOST_IDLE", 0)
+    run = XlaSafeWandbLogger("first", "first", project="p", mode=mode).experiment
+    run.summary["best"] = 1
+    XlaSafeWandbLogger(mode=mode).finish()
+    assert (run.summary["best"], run.disabled) == (1, mode == "disabled")
+    with XlaSafeWandbLogger(experiment=run) as logger:
+        logger.log_metrics({"a": 1}, 0)
+    found = [(one.id, one.project, one.name) for one in read_runs("first") if one.series("a")]
+    assert found == ([] if mode == "disabled" else [(run.id, "p", "first")])
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "last"),
+    [("os.kill(os.getpid(), 15); time.sleep(99)", -15, (143, True)), ("wandb.finish(); 1 / 0", 1, (0, False))],
+)
+def test_how_the_script_ends_is_no_concern_of_its_earlier_folds(tmp_path, ending, code, last):
+    (script := tmp_path / "folds.py").write_text(
+        "import os, time, wandb, lightning_wandb_xla as x\n"
+        f"for name in 'ab': x.XlaSafeWandbLogger(name).log_metrics({{'a': 1}})\n{ending}"
+    )
+    runs = Job(tmp_path, script).wait(code).runs
+    assert {run.name: (run.exit_code, run.preempted) for run in runs} == {"a": (0, False), "b": last}
 
 
 @pytest.mark.parametrize("first", ["write", "set aside"])
@@ -273,7 +303,7 @@ def test_a_write_that_races_with_setting_aside_is_kept(here, monkeypatch, first)
             closer.set_aside(context)
         else:
             write.start()
-            until(lambda: context.state.users)
+            until(lambda: context.uses)
         original(*args)
 
     monkeypatch.setattr(owner, name, in_the_middle)

@@ -44,16 +44,16 @@ def test_every_sequence_of_events_keeps_the_rules():
         seeded, now, is_ended = random.Random(seed), State(), False
         for event in seeded.choices(list(Event), k=60):
             before = now
+            if event is Event.END_WITHDRAWN and not now.handle:  # only an open run is ever set aside
+                continue
             try:
                 now = state.after(before, event, **({"handle": "handle"} if event in NEWS else {}))
             except AssertionError:
                 continue
             taken.add((before.phase, event))
-            begins_to_end = event is Event.END_BEGAN or (event is Event.SETTING_ASIDE_BEGAN and not before.users)
-            assert event is not Event.SETTING_ASIDE_BEGAN or not before.users or now == before
-            if begins_to_end:  # only by its ender, and once for each time that it was opened
+            if event is Event.END_BEGAN:  # only by its ender, and once for each time that it was opened
                 assert before.ender is not Ender.ANOTHER_PROCESS and not is_ended or before.phase is Phase.SET_ASIDE
-            is_ended = begins_to_end or (is_ended and event is not Event.REOPENED)
+            is_ended = event is Event.END_BEGAN or (is_ended and event not in (Event.REOPENED, Event.END_WITHDRAWN))
             assert not (is_ended and now.phase in (Phase.NOT_CREATED, Phase.OPEN))
             assert before.phase is not Phase.FINISHED or now.phase is Phase.FINISHED
             assert now.phase is not Phase.OPEN or now.handle
