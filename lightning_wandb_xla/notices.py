@@ -49,7 +49,8 @@ class Once:
     def failed(self, what: str, error: Exception) -> None:
         """Warn once for each kind of error, and log every one with its traceback."""
         is_new = self((what, type(error)), f"Could not {what}: {error!r}")
-        log.log(logging.ERROR if is_new else logging.DEBUG, "Could not %s", what, exc_info=error)
+        with contextlib.suppress(Exception):  # its traceback has the script's own error, whose methods may raise
+            log.log(logging.ERROR if is_new else logging.DEBUG, "Could not %s", what, exc_info=error)
 
     @contextlib.contextmanager
     def trying(self, what: str) -> Iterator[None]:

@@ -15,11 +15,13 @@ from one_xla_device import counters
 from same_graphs import graphs
 
 from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.metrics import backlog
 
 
 def catch_up(logger):
     """So that each step's reads fall into that step."""
     if logger:
+        backlog.of_this_core()._stop_borrowing()  # on every core, as the writer's flush does
         logger._session._context.channel.flush()
     torch_xla._XLAC._xla_wait_device_ops([])
 

@@ -13,6 +13,7 @@ from common import note
 from one_xla_device import counters
 
 from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.metrics import backlog
 
 # torch-xla reads the name of its log once, so each worker picks its own before it runs a graph.
 os.register_at_fork(after_in_child=lambda: os.environ.update(XLA_SAVE_TENSORS_FILE=f"graphs-{os.getpid()}"))
@@ -64,11 +65,10 @@ class Model(common.Regression):
 
     def state(self):
         torch_xla.sync(wait=True)
-        torch_xla._XLAC._xla_wait_device_ops(
-            []
-        )  # an execution is counted as it ends, and watch's starts after the sync
         if self.logger:
+            backlog.of_this_core()._stop_borrowing()  # on every core, as the writer's flush does
             self.logger._session._context.channel.flush()
+        torch_xla._XLAC._xla_wait_device_ops([])  # an execution is counted as it ends
         return counters(), graphs()
 
 

@@ -52,7 +52,10 @@ def test_a_core_that_sleeps_and_one_that_holds_the_gil_are_named(tmp_path, setup
     assert verdicts[::-1] == alerts(run) and verdicts.index(holding) < verdicts.index(asleep)
     report = reports(run)[verdicts.index(asleep)]
     assert f"\ncore {last} at step 2\n" in report and 'pause("sleep")' in report
-    assert not layout or re.search(r"\n(core 0 at step \d, )?core 1 at step \d, core 2 at step \d\n", report)
+    headings = " ".join(
+        re.findall(r"(?m)^core \d at step \d.*", report)
+    )  # where a sync waits is the CPU client's choice
+    assert sorted(re.findall(r"core (\d)", headings)) == [str(core) for core in range(last + 1)]
     until(lambda: not job.processes(), 10)
 
 

@@ -50,7 +50,8 @@ class Sighting(NamedTuple):
     def place(self) -> str:
         """The innermost line of the user's own code."""
         own = [frame for frame in self.stack if not frame.file.startswith(_LIBRARIES) and "-packages" not in frame.file]
-        return next((f"{os.path.basename(one.file)}:{one.line}" for one in (*own, *self.stack)), "an unknown line")
+        others = [frame for frame in self.stack if not frame.file.startswith(_OURS)]
+        return next((f"{os.path.basename(one.file)}:{one.line}" for one in (*own, *others)), "an unknown line")
 
     @property
     def doing(self) -> str:
