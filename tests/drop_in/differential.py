@@ -48,8 +48,9 @@ def compare(folder, script):
         started = []
         for kind in ("stock", "ours" if script.eager else "lazy"):
             server = stack.enter_context(LocalServer()) if script.online else None
+            env = server.env if server else {"WANDB_API_KEY": "0" * 40}  # made up, since a real job always has one
             (folder / kind / "work").mkdir(parents=True)
-            started.append((Job(folder / kind, "either_logger.py", kind, file, env=server and server.env), server))
+            started.append((Job(folder / kind, "either_logger.py", kind, file, env=env), server))
         for (job, _), code in zip(started, (script.code, None), strict=True):
             job.wait(code)
         return dict(differences(*(_seen(job, server, script.source) for job, server in started)))
