@@ -249,10 +249,10 @@ LISTED = {
     "Earlier runs": Script(
         """
         run = Logger(id="first", reinit="create_new").experiment
-        fit(Logger(id="second", reinit="create_new"))
+        for later in range(11): Logger(id=f"later{later}", reinit="create_new").log_metrics({"a": 1})
         run.log({"late": 1})
         """,
-        {"runs/length": (2, 3)},
+        {"runs/length": (12, 13)},
     ),
     "Sweeps": Script(
         """
