@@ -83,6 +83,7 @@ class Emulator:
         if machine.device_time and not self._is_timed and self._has_host_calls:
             self._is_timed = True
             xla_host_call.prepare(machine.processes * machine.threads)
+            xla_events.wait_without_the_gil()
             xla_events.before_backward(lambda device: self._clock(device).on_backward(self.machine.device_time))
             xla_events.around_sync(
                 lambda device: self._clock(device).before_sync(self.machine.device_time),
@@ -124,6 +125,7 @@ class Emulator:
             return
         self.process = self.machine.host * local_count + local_rank
         xla_host_call.prepare(self.machine.threads)
+        xla_events.wait_without_the_gil()
         xla_collectives.substitute(self._collective)
         xla_events.around_sync(lambda device: self._tell(device, Core.before_sync))
         xla_events.after_read(lambda device: self._tell(device, Core.raise_error))

@@ -30,9 +30,8 @@ def is_eager() -> bool:
 
 def unwrapped(tensor: Tensor) -> Tensor:
     """The lazy tensor inside torch's functional wrapper. Holding it keeps neither a view's base nor autograd alive."""
-    tensor = tensor.detach()
     if not torch._is_functional_tensor(tensor):
-        return tensor
+        return tensor.detach()
     torch._sync(tensor)
     return torch._from_functional_tensor(tensor)
 

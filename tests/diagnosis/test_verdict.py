@@ -2,11 +2,13 @@ import pytest
 
 from lightning_wandb_xla.features.monitor import beats
 from lightning_wandb_xla.features.monitor.verdict import MOST_FRAMES, Frame, Sighting, report, verdict
+from lightning_wandb_xla.upstream import xla_tensors
 
 OWN = Frame("/home/me/train.py", 88, "step")
 BARRIER = Frame("/lib/site-packages/torch/distributed/distributed_c10d.py", 5, "barrier")
 BACKWARD = Frame("/lib/site-packages/torch/autograd/graph.py", 5, "_engine_run_backward")
 SYNC = Frame("/lib/site-packages/torch_xla/torch_xla.py", 5, "sync")
+OUR_READ = Frame(xla_tensors.__file__, 5, "read")
 LOADER = Frame("/lib/site-packages/torch/utils/data/dataloader.py", 5, "_next_data")
 INDUCTOR = Frame("/lib/site-packages/torch/_inductor/codecache.py", 5, "load")
 
@@ -26,6 +28,8 @@ def at(ordinals, step, *frames, line=88, ahead=0, **facts):
         (at([0], 5, BACKWARD, ahead=1) + at([1], 5, LOADER), 2, "core 1 is behind: it waits for the data loader at"),
         (at([0], 5, BARRIER) + at([1], 5, BACKWARD, line=9, ahead=1), 2, "core 1 may have skipped a collective: it wa"),
         (at([0, 1], 5, BARRIER) + at([2], 6), 3, "core 2 may have skipped a collective: it is at step 6"),
+        (at([0], 5, SYNC) + at([1], 5, SYNC, line=9), 4, "cores 0, 1 wait in a collective at step 5"),
+        (at([0], 5, OUR_READ) + at([1, 2], 9, SYNC), 3, "cores 0, 1, 2 wait in a collective at steps 5 to 9"),
         (at([0, 1], 9, SYNC) + at([2], 5, SYNC, line=9), 3, "core 2 is behind: it waits in a collective at step 5"),
         (
             at([0], 5) + at([1], 50) + at([2], 52),

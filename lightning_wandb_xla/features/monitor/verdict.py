@@ -68,7 +68,7 @@ def verdict(cores: list[Sighting], world: int) -> str:
     """Return one sentence on which core holds the job up. ``world`` counts the cores of all hosts."""
     if compiling := [core for core in cores if core.doing == COMPILE]:
         return f"{_names(compiling)} {_verb(compiling)} compiling, {_where(compiling)}; a long compile is no hang"
-    suspects = _suspects(cores)
+    suspects = _suspects(cores, world)
     others = [core for core in cores if core not in suspects]
     if not others:
         elsewhere = len(cores) < world and cores[0].doing == WAIT
@@ -82,7 +82,7 @@ def verdict(cores: list[Sighting], world: int) -> str:
     return f"{_names(suspects)} {charge}: {pronoun} {_state(suspects, world)}; {rest} {_state(others, world)}"
 
 
-def _suspects(cores: list[Sighting]) -> list[Sighting]:
+def _suspects(cores: list[Sighting], world: int) -> list[Sighting]:
     """Return the cores furthest behind that wait for no one. If all wait, the fewest that do so in one place."""
     if busy := [core for core in cores if core.doing != WAIT]:
         first = min(core.position for core in busy)
@@ -90,7 +90,11 @@ def _suspects(cores: list[Sighting]) -> list[Sighting]:
         return [core for core in busy if core.position == first or core.frozen_in in frozen]
     groups = collections.defaultdict(list)
     for core in cores:
-        groups[core.position, core.place].append(core)
+        # The writer waits for its rows while the others run ahead. If all wait for another host, the line is chance.
+        if not any(frame.file.startswith(_OURS) and frame.function == "read" for frame in core.stack):
+            groups[core.position, core.place if len(cores) == world else None].append(core)
+    if len(groups) < 2:
+        return cores
     return min(groups.values(), key=lambda group: (len(group), -group[0].position))
 
 

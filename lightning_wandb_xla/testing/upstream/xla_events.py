@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lightning_wandb_xla.testing.upstream.xla_topology import replace
+from lightning_wandb_xla.upstream import xla_tensors
 from lightning_wandb_xla.upstream.xla import native
 
 _libraries: list[torch.library.Library] = []  # A library's kernels go when it is collected.
@@ -23,6 +24,18 @@ def around_sync(before: Callable[[int], None], after: Callable[[int], None] = la
         after(index)
 
     replace(native(), "_xla_step_marker", sync)
+
+
+@functools.cache
+def wait_without_the_gil() -> None:
+    """Have a compiled step wait for the device's lock without the GIL, which the graph that holds the lock needs."""
+
+    def call(original: Any, *args: Any, **kwargs: Any) -> Any:
+        xla_tensors.wait_for_dispatch(torch.device(native()._xla_get_default_device()))
+        return original(*args, **kwargs)
+
+    for name in ("_run_cached_graph", "_get_graph_hash"):
+        replace(native(), name, call)
 
 
 def before_backward(hook: Callable[[int], None]) -> None:
