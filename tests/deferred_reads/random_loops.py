@@ -175,7 +175,8 @@ def train(fabric, plan, logger, kind):
     loggers = fabric._loggers = [logger, *[spy] * plan.has_other_logger]
     if plan.watches and kind == "ours":
         watched = torch.nn.ModuleDict({str(plan.seed): model.layers})
-        logger.watch(watched, "all", 1, log_graph=False)
+        # As for watch_model. In a worker, watch() learns only after the first step that every core has called it.
+        logger._session.watches.add(watched, "all", 1, log_graph=False, everywhere=True)
     if plan.uses_trainer:
         trainer = common.trainer(loggers, "tpu1", accumulate_grad_batches=plan.accumulation, limit_val_batches=0)
         trainer.fit(model, torch.utils.data.DataLoader(range(STEPS)))
