@@ -88,6 +88,7 @@ class Watcher:
         self._trainer: Callable[[], Any] = lambda: None
         self._holds: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._lone_gradients: list[tuple[str, Tensor, int]] = []
         self._to_hand_over: list[Callable[[], None]] = []
         self._data: dict[str, Any] = {}  # this step's row, which the gradients begin
 
@@ -213,8 +214,11 @@ class Watcher:
         """Measure the gradients as the optimizer gets them: reduced across cores, unscaled and clipped."""
         ids, copies = _ids(optimizer), not self._holds[optimizer]
         found = [(name, p.grad) for name, p in self._parameters() if (copies or id(p) in ids) and p.grad is not None]
-        if self._on_xla():
+        if self._on_xla() and self._everywhere:
             self._summarize("gradients", found, optimizer)
+        elif self._on_xla():
+            # A gradient that was clipped in place may be a stale view until the optimizer has used it, on every core.
+            self._lone_gradients = [(name, grad, torch.count_of_changes(grad)) for name, grad in found]
         elif self._context.writer() is not None:
             scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales by itself
             self._data = _as_row("gradients", [(name, grad if scale is None else grad / scale) for name, grad in found])
@@ -222,7 +226,12 @@ class Watcher:
     def _log(self, optimizer: Optimizer) -> None:
         sink, trainer, data = self._context.writer(), self._trainer(), self._data
         parameters = self._parameters() if "parameters" in self._kinds else []
+        taken, self._lone_gradients = self._lone_gradients, []
+        gradients = [(name, grad) for name, grad, count in taken if torch.count_of_changes(grad) == count]
+        if len(gradients) < len(taken):
+            self._cannot("gone", _GONE)
         if self._on_xla():
+            self._summarize("gradients", gradients, optimizer)
             self._summarize("parameters", parameters, optimizer)
         elif sink is not None:
             data.update(_as_row("parameters", parameters))

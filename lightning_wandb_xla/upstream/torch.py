@@ -57,6 +57,11 @@ def step_frames() -> list[FrameType]:
     return [frame for frame in python.stack() if python.module_of(frame) == "torch.optim.optimizer"]
 
 
+def count_of_changes(tensor: torch.Tensor) -> int:
+    """Return a number that most changes in place raise. That it stays the same proves nothing."""
+    return tensor._version
+
+
 def is_sharded(parameter: torch.Tensor) -> bool:
     """Whether this process holds only a part of it: DTensor, FSDP, XLA FSDP or DeepSpeed's ZeRO-3."""
     marks = ("placements", "_is_flat_param", "_fsdp_flattened", "_is_sharded", "ds_id")
