@@ -51,7 +51,7 @@ class Snapshot:
     def _take(self, tensors: dict[int, Tensor]) -> None:
         """Clone the tensors, and do all else that needs no lock: the device may be idle when we next hold that."""
         for index, tensor in tensors.items():
-            original = self._unwrapped(tensor)
+            original = xla_tensors.unwrapped(tensor)
             self._clones[index] = self._clone(original)
             if is_computed := xla_tensors.is_computed(original):
                 self._sources.append(original)
@@ -163,12 +163,8 @@ class Snapshot:
             self._sources += [clone for index, clone in self._clones.items() if index not in self.pending]
             self._take(originals)
 
-    def _unwrapped(self, tensor: Tensor) -> Tensor:
-        """Return the lazy tensor. That refreshes a view, and so moves it among the graph's outputs, unless detached."""
-        return xla_tensors.unwrapped(tensor if self.on_every_core else tensor.detach())
-
     def _unchanged(self) -> dict[int, Tensor]:
-        alive = {index: self._unwrapped(one) for index, get in self.pending.items() if (one := get()) is not None}
+        alive = {index: xla_tensors.unwrapped(one) for index, get in self.pending.items() if (one := get()) is not None}
         return {index: tensor for index, tensor in alive.items() if xla_tensors.are_same(tensor, self._clones[index])}
 
     # What a subclass may do otherwise

@@ -217,7 +217,7 @@ class Watcher:
         if self._on_xla() and self._everywhere:
             self._summarize("gradients", found, optimizer)
         elif self._on_xla():
-            # A gradient that was clipped in place may be a stale view until the optimizer has used it, on every core.
+            # To touch one that was clipped in place, before the optimizer does, would reorder this core's graph alone.
             self._lone_gradients = [(name, grad, torch.count_of_changes(grad)) for name, grad in found]
         elif self._context.writer() is not None:
             scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales by itself
