@@ -78,7 +78,7 @@ class SharedFolder:
         self.move(path)
 
     def move(self, path: str) -> None:
-        self.path = Path(path)
+        self.path = self._wanted = Path(path)
         if _is_anothers(self.path.parent):
             self._fail(PermissionError("it belongs to another user"))
             self.path = Path(os.devnull, self.path.name)  # where nothing can be read or written
@@ -199,7 +199,7 @@ class SharedFolder:
 
     def _fail(self, error: OSError) -> bool:
         _once(
-            self.path.name,
+            self._wanted,
             f"Cannot write to {self.path.parent} ({error}), so the run may miss other processes' failures and per_core"
             " values. Free some space there, or set TMPDIR to another folder.",
         )

@@ -101,7 +101,7 @@ def test_yaml_as_people_type_it(cli, here, monkeypatch):
         ("mode: of", 'key "mode"(.|\n)*of'),
         ("grup: a", "'grup'"),
         ("stall_timeout: 10m", 'key "stall_timeout"(.|\n)*10m'),
-        ("stall_timeout: -5", "stall_timeout cannot be -5. Give a number of seconds above 0"),
+        ("stall_timeout: -5", "stall_timeout cannot be -5.0. Give a number of seconds above 0"),
     ],
 )
 def test_a_wrong_line_is_named(cli, here, capsys, line, message):

@@ -31,7 +31,7 @@ def store(name, value):
 if __name__ == "__main__":
     names = {"id": "old", "name": "the-name", "project": "p", "entity": "team", "prefix": "pre"}
     with XlaSafeWandbLogger(**names, config={"seed": 7}, per_core=True, health=True) as logger:
-        logger.watch(torch.nn.Linear(2, 1), "all", 5)
+        logger.watch(watched := torch.nn.Linear(2, 1), "all", 5)
         trainer = L.Trainer(accelerator="cpu", max_steps=2, logger=logger, enable_checkpointing=False)
         trainer.fit(Model(logger), torch.utils.data.DataLoader(torch.ones(2, 4)))
         trainer.save_checkpoint("format2.ckpt")
