@@ -124,6 +124,8 @@ class Emulator:
         if self.process is not None:  # Each init_process_group under torchrun comes here.
             return
         self.process = self.machine.host * local_count + local_rank
+        if self.machine.threads > 1:
+            xla_host_call.reuse_no_buffers()
         xla_host_call.prepare(self.machine.threads)
         xla_events.wait_without_the_gil()
         xla_collectives.substitute(self._collective)

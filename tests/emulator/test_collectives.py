@@ -27,7 +27,7 @@ HANGS = {
     "never_reads": ["returned. Core 0 waits in all_reduce(sum, float32[1]) from {line}", CALL],
     "raises": ["Abandoned collective: core 3 raised ValueError('boom')"],
 }
-FINE = ["syncs_first", "reuses_buffers", "in_eager_mode", "leaves_one_unused"]
+FINE = ["syncs_first", "in_eager_mode", "leaves_one_unused"]
 
 
 def assert_all_right(job, suite, count):
@@ -142,5 +142,11 @@ def test_a_core_that_dies_or_stays_away(address, dies, reason):
 @pytest.mark.xla
 @pytest.mark.slow
 def test_without_the_reuse_of_buffers_a_core_runs_several_steps_ahead(tmp_path):
-    job = Job(tmp_path, "hangs.py", "runs_ahead", layout="2x2", env={"XLA_ENABLE_PARAM_ALIASING": "0"}).wait()
+    job = Job(tmp_path, "hangs.py", "runs_ahead", layout="2x2").wait()
     assert job.note("runs_ahead")["error"] is None
+
+
+@pytest.mark.xla
+def test_a_core_with_a_process_of_its_own_reuses_buffers(tmp_path):
+    job = Job(tmp_path, "hangs.py", "reuses_buffers", layout="4x1").wait()
+    assert job.note("reuses_buffers")["error"] is None

@@ -40,7 +40,8 @@ def test_a_checkpoint_of_an_earlier_release_opens_whole(here, version):
     for logger in (first, pickle.loads(pickle.dumps(first))):
         assert (logger.version, logger.name, logger._prefix) == ("old", "p", "pre")
         run = logger.experiment
-        assert (run.id, run.name, run.entity, dict(run.config)) == ("old", "the-name", "team", {"seed": 7})
+        assert (run.id, run.name, run.entity) == ("old", "the-name", "team")
+        assert dict(run.config) == ({"seed": 7} if version == 1 else {})  # format 2 stores no config of an open run
         assert logger._session.plan.options.per_core
     assert XlaSafeWandbLogger(resume_from_checkpoint=STORED / f"format{version}.ckpt", eager=False).version == "old"
 

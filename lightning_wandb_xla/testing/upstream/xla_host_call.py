@@ -67,6 +67,15 @@ def prepare(devices: int) -> None:
     os.environ["XLA_THREAD_POOL_SIZE"] = str(4 * devices)  # the wait may also fall in one of torch-xla's threads
 
 
+def reuse_no_buffers() -> None:
+    """Turn off the reuse of buffers, unless the user has asked for it.
+
+    For a process with several devices. The wait for a reused buffer may hold up another of them on its way to the same
+    collective, and then neither graph ends.
+    """
+    os.environ.setdefault("XLA_ENABLE_PARAM_ALIASING", "0")
+
+
 def call(label: str, function: Function, number: int, inputs: Sequence[Tensor], outputs: list[Spec]) -> list[Tensor]:
     """Put ``function(number, inputs)`` into the graph of the inputs' device.
 
