@@ -15,6 +15,7 @@ def main() -> int:
     emulate.add_argument("--first-core", type=int, default=0, help="the position of ordinal 0, counted over all hosts")
     emulate.add_argument("--timeout", type=float, default=120, help="seconds that a core waits in a collective")
     emulate.add_argument("--device-time", type=float, default=0, help="seconds that each step's graph takes")
+    emulate.add_argument("--diagnose", action="store_true", help="name what would slow or spoil training; exit with 1")
     emulate.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     emulate.add_argument("script")
     emulate.add_argument("arguments", nargs=argparse.REMAINDER)
@@ -36,7 +37,7 @@ def main() -> int:
         emulator.require_torch_xla()
     except (ValueError, ModuleNotFoundError) as error:
         emulate.error(str(error))
-    return launch.run(tpu, [options.script, *options.arguments], options.is_module)
+    return launch.run(tpu, [options.script, *options.arguments], options.is_module, options.diagnose)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,8 @@ def install() -> None:
 def _launching(candidates: list[Any], strategy: Any, trains: bool) -> Any:
     for logger in ours(candidates):
         logger._follow_arguments()
-    return in_launcher(sessions(candidates), lightning.launcher_kind(strategy), trains)
+    connects = hasattr(strategy, "process_group_backend")
+    return in_launcher(sessions(candidates), lightning.launcher_kind(strategy), trains, connects)
 
 
 def _trainer_stage(original: Any, trainer: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -121,7 +121,7 @@ class LoggerMixin(Logger, _Stock):
             watch_log_freq: The number of optimizer steps between two watched ones.
             resume_from_checkpoint: A checkpoint file or folder, whose run is continued if it exists yet.
             stall_timeout: When no step has ended for this many seconds, report which core holds the job up.
-            health: Log where a step's time goes, warn of what slows XLA down, and keep each core's output.
+            health: Log where a step's time goes, name the lines that slow or spoil it, and keep each core's output.
             **kwargs: Passed to ``wandb.init``.
         """
         arguments.check(eager=eager, per_core=per_core, defer_metrics=defer_metrics, health=health)
@@ -298,7 +298,8 @@ class LoggerMixin(Logger, _Stock):
         if is_replaced and session.role() is Role.WRITER:
             return run.log(data)
         reads.install(session)
-        own = {**data, **self._row(reads.thread.unsynced, None)} if session.plan.options.per_core else None
+        needs_own = session.plan.options.needs_own_values
+        own = {**data, **self._row(reads.thread.unsynced, None)} if needs_own else None
         session.log(Row(data, own=own))
 
     def _row(self, metrics: Mapping[str, Any], step: Any) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from lightning_wandb_xla.adapter.holder import ours, sessions
 from lightning_wandb_xla.metrics import recorder, relay, snapshot
 from lightning_wandb_xla.metrics.bar import Bar
 from lightning_wandb_xla.metrics.numbers import Numbers, can_wait
+from lightning_wandb_xla.notices import Once
 from lightning_wandb_xla.ranks import cores
 from lightning_wandb_xla.run.rows import PLAIN
 from lightning_wandb_xla.session import Session
@@ -49,14 +50,15 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
+_once = Once()
 _bars: weakref.WeakKeyDictionary[Any, Bar] = weakref.WeakKeyDictionary()
 
 
 def install(session: Session) -> None:
-    """Patch Lightning's logging, once this logger needs that: on XLA, or for ``per_core``."""
-    if session.plan.options.per_core:
+    """Patch Lightning's logging, once this logger needs that: on XLA, or for each core's own values."""
+    if session.plan.options.needs_own_values:
         lightning_metrics.keep_unsynced_values()
-    if session.plan.options.per_core or xla.runtime() is not None:
+    if session.plan.options.needs_own_values or xla.runtime() is not None:
         patches.LOG_METRICS.wrap(_trainer_log)
         patches.FABRIC_LOG.wrap(_fabric_log)
 
@@ -99,6 +101,9 @@ def _trainer_log(original: Any, connector: Any, metrics: dict[str, Any], step: i
     if not metrics or not (mine := ours(loggers)):
         return original(connector, metrics, step)
 
+    if not lightning_metrics.is_in_epoch(connector):
+        _warn_of_unsynced_objects(connector)
+
     def log(row_step: Any, logger: Any, row: dict[str, Any]) -> None:
         if isinstance(row_step, Tensor):  # it was logged as a metric, and has been read with the others
             row = dict(row)
@@ -106,8 +111,8 @@ def _trainer_log(original: Any, connector: Any, metrics: dict[str, Any], step: i
         logger.log_metrics(metrics=row, step=int(row_step) if type(row_step) is float else row_step)
         logger.save()
 
-    has_per_core = any(logger._session.plan.options.per_core for logger in mine)
-    own = lightning_metrics.unsynced_values(connector) if has_per_core else ()
+    needs_own = any(logger._session.plan.options.needs_own_values for logger in mine)
+    own = lightning_metrics.unsynced_values(connector) if needs_own else ()
     with thread.having("unsynced", {name: value for name, value in own if name in metrics and name != "step"}):
         if not _may_defer(loggers):
             return original(connector, metrics, step)
@@ -116,6 +121,19 @@ def _trainer_log(original: Any, connector: Any, metrics: dict[str, Any], step: i
         _log_deferred(loggers, row, functools.partial(log, row_step))
     if not lightning_metrics.is_in_epoch(connector):  # the hooks that follow may read another logger's file
         relay.of_this_core().deliver(wait=True)
+
+
+def _warn_of_unsynced_objects(connector: Any) -> None:
+    trainer = connector.trainer
+    if trainer.world_size > 1 and trainer.is_global_zero and trainer.strategy.root_device.type == "xla":
+        for name in lightning_metrics.unsynced_objects(connector):
+            where = f", logged at {line}," if (line := lightning_metrics.line_that_logs(name)) else ""
+            _once(
+                name,
+                f"{name!r}{where} is the value of one core's data alone. torchmetrics syncs through torch.distributed,"
+                " which Lightning does not start on XLA. Give the metric a dist_sync_fn that calls xm.all_gather, and"
+                " distributed_available_fn=lambda: True, as in this package's recipe for torchmetrics.",
+            )
 
 
 @not_compiled

@@ -24,6 +24,8 @@ FEATURES: dict[str, Callable[[Options], bool]] = {
     "failures:ShowFailures": lambda options: True,
     "pending_keys:WarnOfLoneKeys": lambda options: options.defer,
     "monitor.monitor:Monitor": lambda options: options.monitors,
+    "monitor.logs:KeepLogs": lambda options: options.health,
+    "diagnose:Diagnose": lambda options: options.health,
     "per_core:PerCore": lambda options: options.per_core,
     "checkpoints:UploadCheckpoints": lambda options: options.log_model,
 }
@@ -55,11 +57,17 @@ class Feature:
     def on_stage_end(self, had_workers: bool) -> None:
         """Called in the launcher, however the stage has ended."""
 
+    def on_connecting(self, rank: int, world: int, connected: threading.Event) -> None:
+        """This process calls ``init_process_group``. The event is set once that has returned or raised."""
+
     def on_core_start(self, core: Core) -> None:
         """Called in the core's thread as it begins to work with this logger, perhaps more than once."""
 
-    def on_row(self, row: Row, core: Core) -> tuple[Row, Sink] | None:
+    def on_row(self, row: Row, core: Core) -> tuple[Row, Sink | None] | None:
         """Called on every core for each of the script's rows. It may add to the row, or return a further one."""
+
+    def on_watched_row(self, row: Row) -> None:
+        """Called on the writer for each row of ``watch``. Its values are there only once it is read."""
 
     def on_progress(self, step: int | None) -> None:
         """The calling core has ended a batch. With a ``step``, training begins or goes on there."""

@@ -25,6 +25,11 @@ class Owner(Protocol):
     plan: Plan
     folder: SharedFolder
     once: Once
+    #: Not empty while a stage or a write is in progress.
+    uses: set[object]
+
+    def is_current(self) -> bool:
+        """Whether ``wandb.run`` stands for this logger in the calling thread."""
 
 
 class Channel:
@@ -41,6 +46,7 @@ class Channel:
         self.is_companion = False
         self.labels: Labels | None = None
         self._is_stuck = False
+        self.knows_all_hosts = self.sends_alerts = True
 
     def connect(self, connection: Connection, is_companion: bool = False) -> None:
         self.connection, self.is_companion = connection, is_companion

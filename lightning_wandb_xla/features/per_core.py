@@ -26,7 +26,7 @@ from lightning_wandb_xla.metrics.values import Sink
 from lightning_wandb_xla.ranks import cores
 from lightning_wandb_xla.ranks.cores import Core
 from lightning_wandb_xla.run.rows import Row, RowKind
-from lightning_wandb_xla.upstream import xla
+from lightning_wandb_xla.upstream import xla, xla_counters
 from lightning_wandb_xla.upstream.lightning_metrics import step_key
 
 BACKLOG = 10_000
@@ -113,7 +113,7 @@ class Outbox:
             data["step_time"] = self._step_seconds / self._step_count
         self._step_seconds, self._step_count = 0.0, 0
         if xla.runtime():
-            data["xla_compiles"] = xla.compile_count()
+            data["xla_compiles"] = xla_counters.compiles()
         shared = (step_key(), "_timestamp")
         return Row({key if key in shared else f"per_core/{key}/{self._ordinal}": value for key, value in data.items()})
 

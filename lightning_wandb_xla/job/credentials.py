@@ -4,6 +4,7 @@ A credential that was given in ``settings=`` reaches a spawned worker in its env
 """
 
 import contextlib
+import functools
 import json
 import netrc
 import operator
@@ -20,6 +21,11 @@ _SECRETS = ("api_key", "azure_account_url_to_access_key", "x_extra_http_headers"
 _URLS = ("base_url", "http_proxy", "https_proxy", "x_proxies")
 #: A shorter text may be an ordinary word of the user's, and is no key.
 _SHORTEST = 16
+
+#: So many characters in a row are taken for a part of a key.
+_SHORTEST_PART = 8
+#: Colours, movements of the cursor, links and titles.
+_TERMINAL_CODES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)|[@-_])")
 
 _known: set[str] = set()
 
@@ -70,6 +76,27 @@ def hide(text: str) -> str:
     for secret in _secrets() if len(text) >= _SHORTEST else ():
         text = text.replace(secret, HIDDEN)
     return text
+
+
+def hide_in_output(text: str) -> str:
+    """Return text for a terminal without its codes, and without keys, even where it has folded or cut them."""
+    text = hide(_TERMINAL_CODES.sub("", text))
+    for secret in _secrets() if len(text) >= _SHORTEST_PART else ():
+        if re.fullmatch(r"[\w-]+", secret):  # a part of a URL is no secret
+            text = _parts_of(secret).sub(HIDDEN, text)
+    return text
+
+
+@functools.cache
+def _parts_of(key: str) -> re.Pattern[str]:
+    """Match the key with line ends and a table's borders in it, or else its longest part that stands in one piece."""
+    folded = r"[\s|\u2500-\u257f]*".join(key)
+    random = re.sub(r"^wandb_v\d+_", "", key)
+    parts = []
+    for start in range(len(random) - _SHORTEST_PART + 1):
+        rest = random[start + _SHORTEST_PART :]
+        parts.append(random[start : start + _SHORTEST_PART] + (f"[{re.escape(rest)}]*" if rest else ""))
+    return re.compile("|".join([folded, *parts]))
 
 
 def hide_in(value: Any) -> Any:

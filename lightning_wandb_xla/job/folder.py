@@ -47,6 +47,11 @@ def is_alive(pid: int) -> bool:
     return _status(pid)[:1] != ["Z"]
 
 
+def is_suspended(pid: int) -> bool:
+    """Whether a signal or a debugger has stopped the process."""
+    return _status(pid)[:1] in (["T"], ["t"])
+
+
 def launcher_is_alive(key: str) -> bool:
     """Whether the process that started the job runs. A key begins with its name."""
     name = key.partition("-")[0]
@@ -142,6 +147,15 @@ class SharedFolder:
             names.update(self._mine)
         wanted = sorted(name for name in names if name.startswith(prefix))
         return {name: value for name in wanted if (value := self.read(name)) is not None}
+
+    def stamp(self, prefix: str) -> object:
+        """Return a value that changes when a note with this prefix does. It reads none of them."""
+        try:
+            with os.scandir(self.path) as entries:
+                found = [(one.name, one.stat()) for one in entries if one.name.startswith(prefix)]
+        except OSError:
+            return object()
+        return sorted((name, status.st_mtime_ns, status.st_size, status.st_ino) for name, status in found)
 
     def take_all(self, prefix: str) -> dict[str, Any]:
         """Read and remove the notes with this prefix. Of several processes that try at once, one gets each note."""

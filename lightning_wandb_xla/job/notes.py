@@ -69,13 +69,21 @@ COLLECTOR = Note("collector")
 BEAT = Note("beat")
 #: Of an ordinal, with ".log". A file with what the core has printed, for the writer and the launcher.
 CORE_LOG = Note("core")
+#: Of an ordinal. What the core has seen, by kind; from each core, for the process that has the run open.
+EVIDENCE = Note("evidence")
+#: Of a cause's checksum. A time and a finding; from whoever came to it first, for the process that has the run open.
+FINDING = Note("finding")
+#: Of a process id. True; from each launcher of ``emulate --diagnose`` as it ends, for the last, which prints.
+EXAMINED = Note("examined")
+#: A sentence on how many ranks have come to ``init_process_group``; from each that waits there, for the watchdog.
+ARRIVALS = Note("arrivals")
 #: A file that the watchdog keeps locked, so that no core starts another.
 WATCHDOG_LOCK = Note("watchdog")
 #: The timeout, and how to reach the run; from each core, for the watchdog.
 WATCHDOG_PLAN = Note("watchdog-plan")
 #: True; from the watchdog while it reports, for the process that ends the run.
 WATCHDOG_BUSY = Note("watchdog-busy")
-#: The reports so far; from the watchdog, for itself and the next one.
+#: The last reports; from the watchdog, for itself and the next one.
 STALLS = Note("stalls")
 #: A time; from the watchdog when it wants stacks, for each core's process.
 STACKS_WANTED = Note("stacks-wanted")

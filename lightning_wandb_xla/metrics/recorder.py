@@ -54,6 +54,8 @@ class Recorder:
         if sink is not None:
             self._keep_pace(row.data.get(step_key(), row.step))
         if PLAIN.issuperset(map(type, row.data.values())):
+            if row.on_read is not None:
+                row.on_read(row.data)
             if sink is not None:
                 self.after_rows(functools.partial(sink.add, row), rows=1, is_quick=True)
             return
@@ -61,16 +63,20 @@ class Recorder:
         found = values.split(row.data, tensors, defer and can_defer(), sink)
         snapshot = Snapshot(tensors, on_every_core or core.world == 1)
 
-        def send(sink: Sink) -> None:
-            for key in found.missing(snapshot.values or []):
+        def send() -> None:
+            for key in found.missing(snapshot.values or []) if sink is not None else ():
                 self._once(key, f"{key!r} is left out: {_GONE}")
             found.filled(snapshot.values or [], sink)
-            sink.add(row)
+            if row.on_read is not None:
+                row.on_read(row.data)
+            if sink is not None:
+                sink.add(row)
 
         keys = [key for key, slots in found.late.items() if not snapshot.pending.keys().isdisjoint(slots)]
         if keys and core.world != 1 and on_every_core:
             self._pending_keys.note(core.ordinal, keys)
-        self.when_read(snapshot, keys, None if sink is None else functools.partial(send, sink), rows=1)
+        is_wanted = sink is not None or row.on_read is not None
+        self.when_read(snapshot, keys, send if is_wanted else None, rows=int(sink is not None))
 
     def _keep_pace(self, step: object) -> None:
         if isinstance(step, Tensor) or step != self._last_step:

@@ -59,6 +59,8 @@ class Context(Protocol):
 
     def writer(self) -> Connection | None: ...
 
+    def on_watched_row(self, row: Row) -> None: ...
+
 
 @dataclass
 class Watch:
@@ -239,11 +241,18 @@ class Watcher:
         if trainer is not None:
             when[step_key()] = lightning_metrics.logging_step(trainer)
 
+        row = Row(when, kind=RowKind.MERGE_INTO_NEXT)
+
         def send(sink: Connection) -> None:
             if data:
-                sink.add(Row({**data, **when}, kind=RowKind.MERGE_INTO_NEXT))
+                row.data.update(data)
+                if row.on_read is not None:
+                    row.on_read(row.data)
+                sink.add(row)
 
         if sink is not None:
+            if not getattr(optimizer, "found_inf", False):  # a scaler's overflow is routine, and its step is skipped
+                self._context.on_watched_row(row)
             recorder = self._context.recorder
             self._to_hand_over.append(lambda: recorder.after_rows(functools.partial(send, sink), rows=1))
 

@@ -20,6 +20,11 @@ class Options(NamedTuple):
         return self.health or self.stall_timeout is not None
 
     @property
+    def needs_own_values(self) -> bool:
+        """Whether it matters what each core has given to ``self.log``, before any reduction."""
+        return self.per_core or self.health
+
+    @property
     def has_companions(self) -> bool:
         """Whether each host but the writer's has a run of its own from the start."""
         return self.per_core or self.health

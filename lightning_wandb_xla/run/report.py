@@ -30,6 +30,14 @@ def show_stall(run: wandb_run.Run, verdict: str, reports: str) -> None:
     run.alert("The job has stalled", verdict[:4000], level="WARN", wait_duration=0)
 
 
+def show_findings(run: wandb_run.Run, findings: list[str]) -> None:
+    _save(run, "health.txt", "\n\n".join(findings) + "\n")
+
+
+def alert_of_nonfinite(run: wandb_run.Run, text: str) -> None:
+    run.alert("A value is not finite", text[:4000], level="WARN", wait_duration=0)
+
+
 def _tag(run: wandb_run.Run, tag: str, instead_of: str | None = None) -> None:
     """Add a tag, and send only a change: ``Labels`` would miss old tags sent over another process's newer ones."""
     tags = run.tags or ()

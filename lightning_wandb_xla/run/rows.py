@@ -29,8 +29,10 @@ class Row:
     step: int | None = None
     commit: bool | None = None
     kind: RowKind = RowKind.USER
-    #: With ``per_core``, the calling core's own values.
+    #: With ``per_core`` or ``health``, the calling core's own values.
     own: dict[str, Any] | None = None
+    #: Gets the values once they are plain, on whichever core has set it, and in any thread.
+    on_read: Callable[[dict[str, Any]], None] | None = None
 
     @classmethod
     def of_user(cls, data: Mapping[str, Any], step: Any, commit: bool | None) -> "Row":

@@ -44,6 +44,8 @@ DEADLINE = 120.0
 class Source(stand_in.Source, watch.Context, wandb_managed.Target, Protocol):
     """What the run, its stand-in and its watches call. ``source.RunSource`` is one."""
 
+    def is_current(self) -> bool: ...
+
 
 class Context:
     """The state and the live parts of one logger's run.
@@ -147,6 +149,9 @@ class Context:
 
     def core(self) -> Core | None:
         return cores.thread_core() or self.strategy_core or cores.process_core()
+
+    def is_current(self) -> bool:
+        return self.source.is_current()
 
     def role(self) -> Role:
         return role.role_of(self._caller())

@@ -11,7 +11,7 @@ from lightning_wandb_xla import deadline
 from lightning_wandb_xla.job import failures, folder, signals
 from lightning_wandb_xla.ranks import cores
 from lightning_wandb_xla.run import ending
-from lightning_wandb_xla.session import closer, current, opener
+from lightning_wandb_xla.session import closer, connecting, current, opener
 from lightning_wandb_xla.session.registry import registry
 from lightning_wandb_xla.session.state import Ender, Event
 from lightning_wandb_xla.upstream import patches, python, wandb_service
@@ -31,6 +31,8 @@ def arm() -> None:
     if python.in_child() and not python.importing_main_again() and "child" not in _armed:
         _armed["child"] = True
         python.at_child_exit(_at_exit)
+    if python.in_child() or os.environ.get("WORLD_SIZE", "1") != "1":
+        connecting.install()
     if not cores.is_helper_process():
         deadline.reserve(sum(context.state.ends_here for context in registry.active) + _HELPER_THREADS)
         signals.install(lambda: registry.active, _flush_on_sigterm, _finish_on_sigterm, _at_exit)

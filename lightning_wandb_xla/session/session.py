@@ -127,9 +127,14 @@ class Session:
         return self
 
 
-def in_launcher(sessions: list[Session], workers: str | None, trains: bool) -> AbstractContextManager[None]:
-    """Wrap a stage in the process that starts it. ``workers`` is "xla", "spawn", or None if this process is a core."""
-    return stages.in_launcher([session._context for session in sessions], workers, trains)
+def in_launcher(
+    sessions: list[Session], workers: str | None, trains: bool, connects: bool
+) -> AbstractContextManager[None]:
+    """Wrap a stage in the process that starts it.
+
+    ``workers`` is "xla", "spawn", or None if this process is a core. ``connects``: the cores form a process group.
+    """
+    return stages.in_launcher([session._context for session in sessions], workers, trains, connects)
 
 
 def in_core(sessions: list[Session]) -> AbstractContextManager[None]:

@@ -13,6 +13,7 @@ from lightning_wandb_xla.run.connection import Connection
 from lightning_wandb_xla.run.rows import Row
 from lightning_wandb_xla.session import closer, opener, writer
 from lightning_wandb_xla.session.context import Context
+from lightning_wandb_xla.session.registry import registry
 from lightning_wandb_xla.session.session import Session
 from lightning_wandb_xla.session.state import Ender, Event
 
@@ -20,6 +21,9 @@ from lightning_wandb_xla.session.state import Ender, Event
 class RunSource:
     def __init__(self, context: Context) -> None:
         self._context = context
+
+    def is_current(self) -> bool:
+        return registry.current() is self._context
 
     # The run's own methods
 
@@ -79,3 +83,6 @@ class RunSource:
 
     def mark_used(self) -> None:
         self._context.mark_used()
+
+    def on_watched_row(self, row: Row) -> None:
+        self._context.features.each(lambda feature: feature.on_watched_row(row))

@@ -11,7 +11,7 @@ from lightning_wandb_xla.ranks import binding, cores, hosts
 from lightning_wandb_xla.ranks.cores import ONLY_CORE, Core
 from lightning_wandb_xla.run import opening
 from lightning_wandb_xla.run.buffer import Buffer
-from lightning_wandb_xla.session import closer, current, opener, writer
+from lightning_wandb_xla.session import closer, connecting, current, opener, writer
 from lightning_wandb_xla.session.context import Context
 from lightning_wandb_xla.session.registry import registry
 from lightning_wandb_xla.session.state import Ender, Event, Writer
@@ -68,10 +68,12 @@ def _in_stage(contexts: list[Context]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def in_launcher(contexts: list[Context], workers: str | None, trains: bool) -> Iterator[None]:
+def in_launcher(contexts: list[Context], workers: str | None, trains: bool, connects: bool) -> Iterator[None]:
     """Wrap a stage in its launcher. ``workers`` is "xla" or "spawn", or None if this process is a core."""
     error = None
     with _in_stage(contexts):
+        if connects:
+            connecting.install()
         if trains:
             take_over(keep=contexts)
         for context in contexts:

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_wandb_xla.testing import diagnosis
+from lightning_wandb_xla.testing import diagnosis, progress
 from lightning_wandb_xla.testing.collectives import Collective, CollectiveError
 from lightning_wandb_xla.testing.network import Absent, Farewell, Network
 from lightning_wandb_xla.testing.upstream import xla_events, xla_host_call
-from lightning_wandb_xla.upstream import xla_tensors
+from lightning_wandb_xla.upstream import lightning, xla_tensors
 
 _TOKEN: xla_host_call.Spec = ((), torch.int32)
 
@@ -31,6 +31,7 @@ class Core:
         self._pid, self._thread = os.getpid(), threading.get_ident()
         self._calls: list[diagnosis.Arrival] = []
         self._counts: collections.Counter[tuple[int, ...]] = collections.Counter()
+        self._counter = progress.Counter(ordinal)
         self._synced = 0  # So many of the calls came before the last sync.
         self._token: Tensor | None = None
         self._parting: str | None = None
@@ -43,7 +44,8 @@ class Core:
         collective = Collective.of(name, tensors, self._ordinal, self._world, **settings)
         # Autograd's thread may have no line of the user's, but then the core's own thread is in backward().
         line = diagnosis.users_line(sys._getframe(), sys._current_frames().get(self._thread))
-        self._calls.append(diagnosis.Arrival(self._ordinal, collective, line, self._counts[collective.members]))
+        number, reached = self._counts[collective.members], self._counter.now(lightning.is_ending_an_epoch())
+        self._calls.append(diagnosis.Arrival(self._ordinal, collective, line, number, reached))
         self._counts[collective.members] += 1
         index = len(self._calls) - 1
         if not self._lazy:
@@ -71,7 +73,9 @@ class Core:
         if os.getpid() != self._pid:
             return
         xla_events.wait_for(self._device)  # The other cores need what this one has already started.
-        self._network.close(Farewell("returned", is_healthy=True) if error is None else Farewell(f"raised {error!r}"))
+        self._counter.stop()
+        returned = Farewell("returned", is_healthy=True, progress=self._counter.now(is_past_its_loop=True))
+        self._network.close(returned if error is None else Farewell(f"raised {error!r}"))
         if error is None:
             self.raise_error()
         self._error = self._error or f"Core {self._ordinal} ran a collective after its function had ended."

@@ -1,18 +1,14 @@
 """Says why a collective failed: on which core, at which of the user's lines, and what cures it."""
 
 import dataclasses
-import os
-import sys
 from types import FrameType
 
+from lightning_wandb_xla.testing import progress
 from lightning_wandb_xla.testing.collectives import Collective
 from lightning_wandb_xla.testing.network import Absent
+from lightning_wandb_xla.testing.progress import Progress
+from lightning_wandb_xla.upstream import places
 
-_BELOW = {"torch", "torch_xla", "lightning_wandb_xla", *sys.stdlib_module_names}
-_FRAMEWORKS = {
-    *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"),
-    *("torchmetrics", "accelerate", "wandb"),
-}
 _READ_ON_ALL = "Read the tensor on every core, or call torch_xla.sync() on every core before the read."
 _KEEP_ON_ALL = "A collective runs only where its result is used. Keep the result on every core until the next sync."
 _CALL_ON_ALL = "Every core must call the same collectives in the same order, with the same shapes and types."
@@ -27,6 +23,7 @@ class Arrival:
     line: str
     #: How many collectives with the same members the core had called before this one.
     number: int
+    progress: Progress
     #: How often the core has run it, this time included.
     runs: int = 0
     #: The line of the read that runs it this time, or None for a sync.
@@ -47,33 +44,27 @@ class Arrival:
         return self
 
 
-def users_line(*stacks: FrameType | None) -> str:
-    """The innermost line of the user's own code. Failing that, of the framework that acts for the user."""
-    lines = []
-    for frame in stacks:
-        while frame is not None:
-            package = str(frame.f_globals.get("__name__")).partition(".")[0]
-            if package not in _BELOW:
-                line = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-                if package not in _FRAMEWORKS:
-                    return line
-                lines.append(f"{package}'s {line}")
-            frame = frame.f_back
-    return lines[0] if lines else "an unknown line"
+def users_line(*frames: FrameType | None) -> str:
+    """Return the user's line or Lightning's hook from the first stack that has one, and else a library's line."""
+    stacks = [places.stack_of(frame) for frame in frames]
+    return next(filter(None, map(places.own_place, stacks)), None) or places.place(stacks[-1])
 
 
 def mismatch(arrivals: list[Arrival]) -> str | None:
     """What is wrong with a meeting, if anything. Cores may come from different lines, as they may on a TPU."""
     first = arrivals[0]
     for other in arrivals[1:]:
-        if first.collective.members == other.collective.members and _progress(first) != _progress(other):
-            return f"Mismatched collective: {_left_behind(*sorted((first, other), key=_progress))}"
-        if first.collective != other.collective:
-            return f"Mismatched collective: {_difference(first, other)}\n{_CALL_ON_ALL}"
+        if first.collective.members == other.collective.members and _order(first) != _order(other):
+            what = _left_behind(*sorted((first, other), key=_order))
+        elif first.collective != other.collective:
+            what = f"{_difference(first, other)}\n{_CALL_ON_ALL}"
+        else:
+            continue
+        return "\n".join([f"Mismatched collective: {what}", *progress.compare([one.progress for one in arrivals])])
     return None
 
 
-def _progress(arrival: Arrival) -> tuple[int, int]:
+def _order(arrival: Arrival) -> tuple[int, int]:
     return arrival.number, -arrival.runs
 
 
@@ -96,7 +87,10 @@ def abandoned(arrival: Arrival, absent: Absent) -> str:
     if absent.farewell.failed:
         return how
     message = f"Abandoned collective: core {absent.ordinal} {how}. Core {arrival.ordinal} waits in {arrival}."
-    return f"{message}\n{_blame_read(arrival) or _CALL_ON_ALL}" if absent.farewell.is_healthy else message
+    if not absent.farewell.is_healthy:
+        return message
+    cores = [one for one in (arrival.progress, absent.farewell.progress) if one is not None]
+    return "\n".join([message, _blame_read(arrival) or _CALL_ON_ALL, *progress.compare(cores)])
 
 
 def _blame_read(arrival: Arrival) -> str | None:

@@ -17,7 +17,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_wandb_xla.testing import torchrun
+from lightning_wandb_xla.ranks import cores
+from lightning_wandb_xla.testing import examination, torchrun
 from lightning_wandb_xla.testing.collectives import CollectiveError
 from lightning_wandb_xla.testing.core import Core
 from lightning_wandb_xla.testing.device_time import Clock
@@ -150,8 +151,10 @@ class Emulator:
             return function()
         xla_events.read_in_turn()
         core = self._start_core(address, lazy)
+        ordinal = self.machine.ordinal(self.process, xla_events.current_device())
         try:
-            result = function()
+            with examination.examined(self.machine.evidence, cores.Core(ordinal, self.machine.world, 0, 0)):
+                result = function()
         except BaseException as error:
             core.leave(error)
             raise

@@ -9,13 +9,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from lightning_wandb_xla.testing import emulator, torchrun
+from lightning_wandb_xla.ranks.cores import ONLY_CORE, Core
+from lightning_wandb_xla.testing import emulator, examination, torchrun
 from lightning_wandb_xla.testing.machine import Machine
 
 _HOST = "LIGHTNING_WANDB_XLA_EMULATED_HOST"  # "<index>:<folder>", from the process that starts the hosts
 
 
-def run(tpu: Machine, command: list[str], is_module: bool) -> int:
+def run(tpu: Machine, command: list[str], is_module: bool, diagnoses: bool = False) -> int:
     if os.path.basename(command[0]) in ("torchrun", "torch.distributed.run", "torch.distributed.launch"):
         sys.exit(f"torchrun's processes would not be emulated. Put it first:\n{torchrun.COMMAND}")
     if not is_module and not os.path.exists(command[0]):
@@ -26,18 +27,40 @@ def run(tpu: Machine, command: list[str], is_module: bool) -> int:
             return _start_hosts(tpu.hosts)
         host, _, folder = os.environ.pop(_HOST).partition(":")
         tpu = dataclasses.replace(tpu, host=int(host))
-    emulator.install(tpu, folder)
+    launchers = int(os.environ["LOCAL_WORLD_SIZE"]) if torchrun.is_launcher() else tpu.hosts
+    evidence = examination.new_folder(launchers) if diagnoses else None
+    tpu = emulator.install(dataclasses.replace(tpu, evidence=evidence), folder).machine
+    pid, has_findings = os.getpid(), False
+    try:
+        with examination.examined(evidence, _own_core(tpu)):
+            _run_script(tpu, command, is_module, has_own_disk=folder is not None)
+    except SystemExit as stop:
+        if stop.code or evidence is None:
+            raise
+    finally:
+        if evidence is not None and os.getpid() == pid:
+            has_findings = examination.conclude(evidence, launchers)
+    return int(has_findings)
+
+
+def _own_core(tpu: Machine) -> Core:
+    """Return the core that this process is, if the script launches no others."""
+    if torchrun.started_the_cores():
+        return Core(tpu.ordinal(int(os.environ["RANK"]), 0), tpu.world, 0, tpu.host)
+    return ONLY_CORE._replace(ordinal=tpu.world + tpu.host)  # so that its evidence is no worker's
+
+
+def _run_script(tpu: Machine, command: list[str], is_module: bool, has_own_disk: bool) -> None:
     script = os.path.abspath(command[0])
     sys.argv = command
     sys.path[0] = os.getcwd() if is_module else os.path.dirname(script)
-    if folder:  # A pod's hosts share no disk.
+    if has_own_disk:  # A pod's hosts share no disk.
         Path(f"host{tpu.host}").mkdir(exist_ok=True)
         os.chdir(f"host{tpu.host}")
     if is_module:
         runpy.run_module(command[0], run_name="__main__", alter_sys=True)
     else:
         runpy.run_path(script, run_name="__main__")
-    return 0
 
 
 def _start_hosts(hosts: int) -> int:

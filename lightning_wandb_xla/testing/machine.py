@@ -27,6 +27,8 @@ class Machine:
     first_core: int = 0
     timeout: float = TIMEOUT
     device_time: float = 0.0
+    #: With ``--diagnose``, the folder for the cores' evidence.
+    evidence: str | None = None
 
     @classmethod
     def of(cls, layout: str, **settings: Any) -> "Machine":

@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightning_wandb_xla.testing.collectives import CollectiveError
+from lightning_wandb_xla.testing.progress import Progress
 
 _NUMBER = struct.Struct("Q")
 _FAREWELL_TIMEOUT = 1.0
@@ -29,6 +30,7 @@ class Farewell:
     failed: bool = False
     #: Nothing went wrong on that core, so the fault is in who calls or runs the collective.
     is_healthy: bool = False
+    progress: Progress | None = None
 
 
 class Absent(Exception):

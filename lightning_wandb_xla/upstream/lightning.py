@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_utilities.core.rank_zero import rank_zero_only
 
-from lightning_wandb_xla.upstream import patches
+from lightning_wandb_xla.upstream import patches, python
 
 # Rank
 
@@ -62,6 +62,16 @@ def launcher_kind(strategy: Any) -> str | None:
 def mutes_loggers(trainer: Any) -> bool:
     """Whether the Trainer logs nothing for now: while the Tuner searches, and under ``fast_dev_run``."""
     return type(trainer.logger).__name__ == "DummyLogger"
+
+
+def is_ending_an_epoch() -> bool:
+    """Whether a Trainer in the calling thread has had the last batch of a pass through its data."""
+    ends = (("loops.fit_loop", "on_advance_end"), ("loops.evaluation_loop", "on_run_end"))
+    return any(_is_within(module, function) for module, function in ends)
+
+
+def _is_within(module: str, function: str) -> bool:
+    return any(one.f_code.co_name == function and python.module_of(one).endswith(module) for one in python.stack())
 
 
 def unwrapped(model: Any) -> Any:

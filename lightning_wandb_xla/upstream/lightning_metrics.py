@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 
-from lightning_wandb_xla.upstream import patches, python
+from lightning_wandb_xla.upstream import patches, places, python
 
 _STEP_KEY = "trainer/global_step"
 _FIRST_MARK = -(1 << 80)
+#: Where ``self.log`` was first given each name.
+_lines: dict[str, str | None] = {}
 
 
 def connector_of(trainer: Any) -> Any:
@@ -94,15 +96,36 @@ def shown(connector: Any) -> dict[str, Any]:
 
 
 def keep_unsynced_values() -> None:
-    """Keep what ``self.log(sync_dist=True)`` was given. Lightning stores only the result of the reduction."""
+    """Keep what ``self.log(sync_dist=True)`` was given, and each line. Lightning stores only the reduced value."""
 
     def update(original: Any, results: Any, key: str, value: Any, *args: Any) -> None:
         original(results, key, value, *args)
         metric = results[key]
+        if metric.meta.name not in _lines:
+            _lines[metric.meta.name] = places.own_place(places.stack_of(sys._getframe()))
         if metric.is_tensor and metric.meta.on_step and metric.meta.sync.should:
             metric._unsynced = value
 
     patches.UNSYNCED.wrap(update)
+
+
+def line_that_logs(key: object) -> str | None:
+    """Return the line of the ``self.log`` behind a row's key, to which Lightning may have added."""
+    names = [name for name in list(_lines) if name in str(key)]
+    return _lines[max(names, key=len)] if names else None
+
+
+def unsynced_objects(connector: Any) -> list[str]:
+    """Return the names of the torchmetrics objects that are logged for the epoch, and see no other core."""
+    results = connector.trainer._results
+    return [
+        metric.meta.name
+        for metric in (results or {}).values()
+        if not metric.is_tensor
+        and metric.meta.on_epoch
+        and metric.value.sync_on_compute
+        and not metric.value.distributed_available_fn()
+    ]
 
 
 def unsynced_values(connector: Any) -> Iterator[tuple[str, torch.Tensor]]:

@@ -77,7 +77,7 @@ UNSYNCED = Patch(
     _in(TRAINERS, f"{_LOGGING}.result"),
     "_ResultCollection.update_metrics",
     Scope.LOGGER,
-    "Lightning keeps only a metric's synced value, and per_core needs each core's own.",
+    "Lightning keeps only a metric's synced value, and neither each core's own nor the line that logged it.",
 )
 
 # On the class of another logger that is used beside ours on XLA, or on a subclass of ours.
@@ -151,13 +151,22 @@ CLEAR_PENDING = Patch(
 
 # torch and torch-xla, with stall_timeout or health.
 NEXT_BATCH = Patch(
-    ("torch.utils.data.dataloader",), "_BaseDataLoaderIter.__next__", Scope.RUN, "No hook times the wait for a batch."
+    ("torch.utils.data.dataloader",), "_BaseDataLoaderIter.__next__", Scope.LOOP, "No hook times the wait for a batch."
 )
 NEXT_XLA_BATCH = Patch(
-    ("torch_xla.distributed.parallel_loader",), "ParallelLoader.next_item", Scope.RUN, NEXT_BATCH.reason
+    ("torch_xla.distributed.parallel_loader",), "ParallelLoader.next_item", Scope.LOOP, NEXT_BATCH.reason
 )
 BACKWARD = Patch(
-    ("torch.autograd",), "backward", Scope.RUN, "Once it has begun, a slow core looks like those that wait for it."
+    ("torch.autograd",), "backward", Scope.LOOP, "Once it has begun, a slow core looks like those that wait for it."
+)
+LOOP_SYNC = Patch(("torch_xla",), "_XLAC._xla_step_marker", Scope.LOOP, "No hook says whether a step has a sync.")
+
+# torch, in a job of several processes.
+CONNECTING = Patch(
+    ("torch.distributed",),
+    "init_process_group",
+    Scope.RUN,
+    "It waits for the other ranks in native code, where it hears no SIGTERM and does not say who is missing.",
 )
 
 # wandb

@@ -21,6 +21,7 @@ class Scope(enum.Enum):
 
     RUN = "the last run ends"
     LOGGER = "the last logger is gone"
+    LOOP = "no training loop is followed any more"
     WORKER = "the XLA worker exits"
     CHILD = "the child process exits"
 
@@ -135,7 +136,7 @@ def undo(scope: Scope, unless: Callable[[], object] = bool) -> None:
     """``unless`` is asked under the lock, so that nothing is undone that another thread has just come to need."""
     with _lock:
         if not unless():
-            for key in [key for key in list(_applied) if key[0].scope is scope]:
+            for key in [key for key in reversed(list(_applied)) if key[0].scope is scope]:
                 if applied := _applied.pop(key, None):
                     applied[1].undo()
 

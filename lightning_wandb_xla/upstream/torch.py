@@ -1,5 +1,6 @@
 """Private names of torch."""
 
+import datetime
 import functools
 import os
 import sys
@@ -31,10 +32,19 @@ def in_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def store_key(name: str) -> str:
+    """Return our key of this name. torchrun keeps its store through a restart."""
+    return f"lightning_wandb_xla/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+
+
 def _store(name: str) -> tuple[Any, str]:
-    # The store is no collective, so a rank that lacks our logger cannot hang the others. torchrun keeps it on restart.
-    key = f"lightning_wandb_xla/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
-    return dist.distributed_c10d._get_default_store(), key
+    # The store is no collective, so a rank that lacks our logger cannot hang the others.
+    return dist.distributed_c10d._get_default_store(), store_key(name)
+
+
+def store_at(host: str, port: int) -> Any:
+    """Connect to a store that may still be waiting for its ranks. We do not count as one of those."""
+    return dist.TCPStore(host, port, timeout=datetime.timedelta(seconds=5), wait_for_workers=False)
 
 
 def store_set(name: str, data: bytes) -> None:
@@ -63,9 +73,24 @@ def count_of_changes(tensor: torch.Tensor) -> int:
 
 
 def is_sharded(parameter: torch.Tensor) -> bool:
-    """Whether this process holds only a part of it: DTensor, FSDP, XLA FSDP or DeepSpeed's ZeRO-3."""
+    """Whether this process holds only a part of it: DTensor, FSDP, XLA FSDP, ZeRO-3 or Megatron."""
     marks = ("placements", "_is_flat_param", "_fsdp_flattened", "_is_sharded", "ds_id")
-    return any(hasattr(parameter, mark) for mark in marks)
+    return any(hasattr(parameter, mark) for mark in marks) or getattr(parameter, "tensor_model_parallel", False)
+
+
+def has_compiled() -> bool:
+    """Whether ``torch.compile`` has been at work in this process."""
+    return getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0) > 0
+
+
+def change_modes(change: Callable[[list[Any]], list[Any]]) -> None:
+    """Rearrange the calling thread's ``TorchFunctionMode`` objects, of which the outermost comes first.
+
+    A ``with`` block would not do, since it must end inside the script's own. torch needs its default device outermost.
+    """
+    modes = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())][::-1]
+    for mode in sorted(change(modes), key=lambda mode: type(mode).__name__ != "DeviceContext"):
+        torch.overrides._push_mode(mode)
 
 
 def not_compiled(function: F) -> F:

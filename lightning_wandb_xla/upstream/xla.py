@@ -102,9 +102,15 @@ def after_next_sync(hook: Callable[[], None]) -> None:
     sys.modules["torch_xla.core.xla_model"].add_step_closure(hook)
 
 
-def compile_count() -> int:
-    """How many graphs this process has compiled."""
-    return (native()._xla_counter_value("UncachedCompile") or 0) if runtime() else 0
+def line_that_syncs() -> object | None:
+    """Return a value for the line that has called ``torch_xla.sync`` or ``mark_step``, if it is the script's own."""
+    for frame in python.stack():
+        package = python.module_of(frame).partition(".")[0]
+        if package == "torch_xla" and frame.f_code.co_name not in ("sync", "mark_step", "wrapped", "wrapper"):
+            return None
+        if package not in ("torch_xla", "lightning_wandb_xla", "typing_extensions", "warnings"):
+            return None if "-packages/" in frame.f_code.co_filename else (frame.f_code, frame.f_lineno)
+    return None
 
 
 def gather(data: bytes) -> list[bytes]:

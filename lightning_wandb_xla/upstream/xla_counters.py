@@ -3,22 +3,32 @@
 from lightning_wandb_xla.upstream import xla, xla_tensors
 from lightning_wandb_xla.upstream.xla import native
 
-_ITEM = "aten::_local_scalar_dense"
+#: Counts the calls of ``item``, also those inside other operations.
+ITEM = "aten::_local_scalar_dense"
 
 
-def _count(name: str) -> int:
+def count(name: str) -> int:
     return (native()._xla_counter_value(name) or 0) if xla.runtime() else 0
 
 
-def unfinished_compiles() -> int:
-    """Return how many compiles have begun and not ended."""
-    return _count("UncachedCompile") - _count("CreateCompileHandles")
+def compiles() -> int:
+    return count("UncachedCompile")
+
+
+def graphs() -> int:
+    """Return how many graphs have been started."""
+    return compiles() + count("CachedCompile")
+
+
+def compiles_begun_and_ended() -> tuple[int, int]:
+    """Compare only how the two change: under SPMD, a read of a sharded tensor raises the second alone."""
+    return compiles(), count("CreateCompileHandles")
 
 
 def fallbacks() -> dict[str, int]:
     """How often each operation has run on the CPU in XLA's place. ``item`` is one to XLA, and a read to us."""
     names = native()._get_executed_fallback_ops() if xla.runtime() else ()
-    return {name: _count(name) for name in names if name != _ITEM}
+    return {name: count(name) for name in names if name != ITEM}
 
 
 def reads() -> int:

@@ -12,7 +12,7 @@ import wandb
 from common import note
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.features.monitor import monitor
+from lightning_wandb_xla.features.monitor import logs
 
 DELAY = 0.2
 
@@ -26,7 +26,7 @@ def die_while_saving_own_log():
             os.kill(os.getpid(), signal.SIGKILL)
         return save(run, path, **kwargs)
 
-    wandb.Run.save, monitor.LOG_PERIOD = die_or_save, 0
+    wandb.Run.save, logs.PERIOD = die_or_save, 0
     threading.Event().wait()
 
 

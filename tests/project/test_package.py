@@ -21,6 +21,7 @@ LAYERS = [
     "job",
     "run",
     "metrics",
+    "diagnosis",
     "features",
     "session",
     "compat",

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from lightning_wandb_xla.job import notes
 from lightning_wandb_xla.job.folder import is_alive
 
-_LAYOUT = struct.Struct("qqQqqqdqd")
+_LAYOUT = struct.Struct("qqQqqqddd")
+#: The ordinal of a main process that waits for its cores to begin.
+STARTING = -1
 
 
 class Beat(NamedTuple):
@@ -25,16 +27,17 @@ class Beat(NamedTuple):
     #: Counts its batches, backward passes and steps, which all cores have in the same order.
     position: int
     moved_at: float
-    #: The last step whose backward pass has begun, and when. After that a core may wait for the others.
-    arrived_in: int = -1
-    arrived_at: float = 0.0
+    #: The seconds that it took to come to its last backward pass, after which a core may wait for the others.
+    lead_time: float = -1.0
+    #: When XLA was last seen to compile, since it moved.
+    compiled_at: float = 0.0
 
 
 class BeatFile:
     """Writes one core's beat. It never raises: the folder has already warned if it cannot be written to."""
 
-    def __init__(self, folder: Path, ordinal: int) -> None:
-        self._path = folder / notes.BEAT.of(ordinal)
+    def __init__(self, folder: Path, name: object) -> None:
+        self._path = folder / notes.BEAT.of(name)
         self._file = -1
 
     def mend(self) -> None:
@@ -60,7 +63,7 @@ class BeatFile:
 
 
 def read(folder: Path) -> list[Beat]:
-    """Return the beats of the cores that are running, by ordinal."""
+    """Return the beats of the processes that are alive, by ordinal."""
     beats = []
     with contextlib.suppress(OSError):
         for name in (name for name in os.listdir(folder) if name.startswith(notes.BEAT.each)):
@@ -69,7 +72,11 @@ def read(folder: Path) -> list[Beat]:
     return sorted(beat for beat in beats if is_alive(beat.pid))
 
 
+def of_cores(folder: Path) -> list[Beat]:
+    return [beat for beat in read(folder) if beat.ordinal != STARTING]
+
+
 def slowest(beats: list[Beat]) -> int | None:
-    """Return the core that came to its backward pass last. Collectives give all cores the same step time."""
-    arrived = [beat for beat in beats if beat.arrived_in >= 0]
-    return min(arrived, key=lambda beat: (beat.arrived_in, -beat.arrived_at)).ordinal if arrived else None
+    """Return the core that took longest to come to its backward pass. Collectives give all the same step time."""
+    arrived = [beat for beat in beats if beat.lead_time >= 0]
+    return max(arrived, key=lambda beat: beat.lead_time).ordinal if arrived else None

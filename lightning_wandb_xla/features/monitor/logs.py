@@ -5,16 +5,23 @@ import functools
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
-from lightning_wandb_xla.job import credentials, notes
+from lightning_wandb_xla.features.channel import Channel
+from lightning_wandb_xla.features.following import CoreFeature
+from lightning_wandb_xla.job import credentials, failures, notes
+from lightning_wandb_xla.ranks import cores
+from lightning_wandb_xla.ranks.cores import Core
 from lightning_wandb_xla.upstream import patches, wandb_run
 from lightning_wandb_xla.upstream.patching import Override
 
 #: A log that grows past this many bytes is cut to its last half.
 LIMIT = 1 << 20
 _CUT = b"[earlier output was cut]\n"
+#: The seconds between two uploads.
+PERIOD = 30.0
 
 
 class CoreLog:
@@ -26,12 +33,47 @@ class CoreLog:
 
     def write(self, text: str) -> None:
         with self._lock, contextlib.suppress(OSError), self._path.open("a+b") as file:
-            file.write(credentials.hide(text).encode(errors="backslashreplace"))
+            file.write(credentials.hide_in_output(text).encode(errors="backslashreplace"))
             if file.tell() > LIMIT:
                 file.seek(-LIMIT // 2, os.SEEK_END)
                 tail = file.read()
                 file.truncate(0)
                 file.write(_CUT + (tail.partition(b"\n")[2] or tail))
+
+
+class KeepLogs(CoreFeature[CoreLog]):
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(channel)
+        self._folder = channel.folder
+        self._saved_at, self._failures_at_save = time.monotonic(), 0
+        self._tee: Tee | None = None
+
+    def start(self, core: Core) -> CoreLog:
+        self._tee = self._tee or Tee(self._log_of_caller)
+        return CoreLog(self._folder.path, core.ordinal)
+
+    def stop(self, kept: CoreLog, error: BaseException | None) -> None:
+        if error is not None and failures.is_failure(error):
+            kept.write(failures.traceback_of(error))  # Python prints it only as the process exits
+        if not self.by_core and self._tee is not None:
+            self._tee.stop()
+            self._tee = None
+
+    def _log_of_caller(self) -> CoreLog | None:
+        """Return None for what belongs to another logger, such as that of a trial on another thread."""
+        owner = self.channel.owner
+        is_ours = owner.is_current() or (owner.uses and self.mine() is not None)
+        return self.by_core.get(cores.thread_ordinal()) if is_ours else None
+
+    def on_tick(self) -> None:
+        if time.monotonic() > self._saved_at + PERIOD or len(failures.found(self._folder)) > self._failures_at_save:
+            self.after_last_flush()
+
+    def after_last_flush(self) -> None:
+        self._saved_at, self._failures_at_save = time.monotonic(), len(failures.found(self._folder))
+        connection = self.channel.connection
+        if connection is not None and (found := changed(self._folder.path, connection.handle.dir)):
+            self.channel.call("save the cores' logs", functools.partial(save, found))
 
 
 class Tee:

@@ -1,99 +1,83 @@
 """Follows one core's training loop: its steps, its waits for data and its backward passes. It reads no tensor."""
 
-import importlib
 import os
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
+from lightning_wandb_xla.diagnosis.loop import Follower
 from lightning_wandb_xla.features.monitor.beats import Beat, BeatFile
-from lightning_wandb_xla.metrics import steps
 from lightning_wandb_xla.ranks.cores import Core
-from lightning_wandb_xla.upstream import patches, xla
-
-#: By the thread that each follows.
-_pulses: dict[int, tuple["Pulse", ...]] = {}
-os.register_at_fork(after_in_child=_pulses.clear)
+from lightning_wandb_xla.upstream import xla_counters
 
 
-class Pulse:
-    """Follows the calling thread's core. ``on_step`` gets each step's number, its seconds and its wait for data."""
+class Pulse(Follower):
+    """Follows the calling thread's core. ``on_step`` gets each step's seconds and its wait for data."""
 
-    def __init__(self, folder: Path, core: Core, on_step: Callable[[int, float | None, float | None], None]) -> None:
-        self._file, self._on_step, self.thread = BeatFile(folder, core.ordinal), on_step, threading.get_ident()
-        self._beat = Beat(core.ordinal, os.getpid(), self.thread, core.world or 0, 0, 0, time.monotonic())
+    def __init__(self, folder: Path, core: Core, on_step: Callable[[float | None, float | None], None]) -> None:
+        self._file, self._on_step = BeatFile(folder, core.ordinal), on_step
         self._began: float | None = None
         self._waited: float | None = None
-        self.mend()
-        _pulses[self.thread] = (*_pulses.get(self.thread, ()), self)
-        steps.listen(self)
-        patches.NEXT_BATCH.wrap(_next_batch)
-        if xla.runtime() is not None:
-            importlib.import_module(patches.NEXT_XLA_BATCH.modules[0])  # Lightning would, but only later
-        patches.NEXT_XLA_BATCH.wrap(_next_batch)
-        patches.BACKWARD.wrap(_backward)
+        self._has_arrived = False
+        #: The seconds of this step that went on syncs, in which a quick core waits for a slow one.
+        self._synced, self._sync_began = 0.0, 0.0
+        self._compiles, self._compiled_at = xla_counters.compiles_begun_and_ended(), 0.0
+        self.follow()
+        self.beat = Beat(core.ordinal, os.getpid(), self.thread, core.world or 0, 0, 0, time.monotonic())
+        self.look()
 
-    def mend(self) -> None:
+    def look(self) -> None:
+        """Note a compile that is in progress, and mend the file. Another thread calls it, as the core's is busy."""
+        (begun, ended), (begun_before, ended_before) = xla_counters.compiles_begun_and_ended(), self._compiles
+        if begun - begun_before > ended - ended_before:
+            self._compiled_at = time.monotonic()
         self._file.mend()
-        self._file.write(self._beat)
+        self._file.write(self.beat._replace(compiled_at=self._compiled_at))
 
     def stop(self) -> None:
-        steps.forget(self)
-        if others := tuple(other for other in _pulses.pop(self.thread, ()) if other is not self):
-            _pulses[self.thread] = others
+        super().stop()
         self._file.remove()
 
     def move(self, **changes: Any) -> None:
         """Note that the core has made progress."""
-        self._beat = self._beat._replace(moved_at=time.monotonic(), **changes)
-        self._file.write(self._beat)
+        self._compiles = xla_counters.compiles_begun_and_ended()
+        self.beat = self.beat._replace(moved_at=time.monotonic(), **changes)
+        self._file.write(self.beat)
 
     def _advance(self, **changes: Any) -> None:
-        self.move(position=self._beat.position + 1, **changes)
+        self.move(position=self.beat.position + 1, **changes)
 
     def resume(self, step: int) -> None:
         """Note that training begins, or goes on after something that is no part of a step, such as validation."""
-        self._began, self._waited = time.monotonic(), None
+        self._begin_step()
         self.move(step=step)
 
-    def waited(self, seconds: float) -> None:
-        self._waited = (self._waited or 0) + seconds
+    def _begin_step(self) -> None:
+        self._began, self._waited, self._synced, self._has_arrived = time.monotonic(), None, 0.0, False
+
+    def on_batch(self, loader: object, waited: float, is_exhausted: bool) -> None:
+        """It counts as progress, so that a loop without an optimizer raises no alarm."""
+        self._waited = (self._waited or 0) + waited
         self._advance()
 
-    def arrive(self) -> None:
-        if self._beat.arrived_in != self._beat.step:
-            self._advance(arrived_in=self._beat.step, arrived_at=time.monotonic())
+    def on_backward(self) -> None:
+        if not self._has_arrived:
+            self._has_arrived = True
+            began = self.beat.moved_at if self._began is None else self._began
+            self._advance(lead_time=max(0, time.monotonic() - began - self._synced))
 
-    def wants(self, optimizer: Optimizer) -> bool:
-        return threading.get_ident() == self.thread
+    def before_sync(self) -> None:
+        # The two counters drift apart, so only what they do from here on says whether this sync compiles.
+        self._compiles, self._sync_began = xla_counters.compiles_begun_and_ended(), time.monotonic()
 
-    def before_step(self, optimizer: Optimizer) -> None:
-        pass
+    def after_sync(self) -> None:
+        self._synced += time.monotonic() - self._sync_began
 
     def after_step(self, optimizer: Optimizer) -> None:
-        step, began, waited = self._beat.step, self._began, self._waited
-        self._began, self._waited = time.monotonic(), None
-        self._advance(step=step + 1)
-        self._on_step(step, began and self._began - began, waited)
-
-
-def _next_batch(original: Any, *args: Any) -> Any:
-    """Time the wait for a batch. It counts as progress, so that a loop without an optimizer raises no alarm."""
-    start = time.monotonic()
-    try:
-        return original(*args)
-    finally:
-        for pulse in _pulses.get(threading.get_ident(), ()):
-            pulse.waited(time.monotonic() - start)
-
-
-def _backward(original: Any, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_compiling():
-        for pulse in _pulses.get(threading.get_ident(), ()):
-            pulse.arrive()
-    return original(*args, **kwargs)
+        seconds, waited = None if self._began is None else time.monotonic() - self._began, self._waited
+        self._begin_step()
+        self._advance(step=self.beat.step + 1)
+        self._on_step(seconds, waited)

@@ -12,20 +12,22 @@ import re
 import signal
 import threading
 import time
-import traceback
 from pathlib import Path
 from typing import Any
 
 from lightning_wandb_xla import deadline
 from lightning_wandb_xla.features.monitor.beats import Beat
-from lightning_wandb_xla.features.monitor.verdict import Frame, Sighting
+from lightning_wandb_xla.features.monitor.verdict import Sighting
 from lightning_wandb_xla.job import notes
 from lightning_wandb_xla.job.folder import SharedFolder
-from lightning_wandb_xla.upstream import python
+from lightning_wandb_xla.upstream import places, python
+from lightning_wandb_xla.upstream.places import Frame
 
 #: A process ignores this one by default, so it cannot kill one that has no handler.
 SIGNAL = signal.SIGURG
 ANSWER_DEADLINE = 2.0
+#: A core that was seen to compile so many seconds ago is taken to do so still.
+_RECENTLY = 1.0
 
 _lock = threading.Lock()
 #: Those that are open. A process has one handler, which writes to the last one's file.
@@ -46,16 +48,11 @@ class Answerer:
             _answerers.append(self)
             _register()
 
-    def answer(self, is_compiling: bool) -> None:
+    def answer(self) -> None:
         if (question := self._folder.read(notes.STACKS_WANTED)) != self._answered:
             self._answered = question
-            stacks = {
-                thread: [
-                    (one.f_code.co_filename, line or 0, one.f_code.co_name) for one, line in traceback.walk_stack(top)
-                ]
-                for thread, top in python.thread_frames().items()
-            }
-            self._folder.post(notes.STACKS.of(os.getpid()), [question, is_compiling, stacks], keep=False)
+            stacks = {thread: places.stack_of(top) for thread, top in python.thread_frames().items()}
+            self._folder.post(notes.STACKS.of(os.getpid()), [question, stacks], keep=False)
 
     def close(self) -> None:
         with _lock:
@@ -88,17 +85,18 @@ def ask(folder: SharedFolder, beats: list[Beat]) -> list[Sighting]:
     folder.post(notes.STACKS_WANTED, question, keep=False)
 
     def answers() -> dict[int, Any]:
-        return {pid: note[1:] for pid in pids if (note := folder.read(notes.STACKS.of(pid))) and note[0] == question}
+        return {pid: note[1] for pid in pids if (note := folder.read(notes.STACKS.of(pid))) and note[0] == question}
 
     deadline.poll(lambda: len(answers()) == len(pids), ANSWER_DEADLINE)
     found = answers()
     frozen = {pid: pid for pid in pids - found.keys()}
-    found |= {pid: (False, _dump(_dump_file(folder, pid), pid)) for pid in frozen}
-    stacks = [tuple(Frame(*frame) for frame in found[beat.pid][1].get(str(beat.thread), ())) for beat in beats]
-    return [
-        Sighting(beat.ordinal, beat.step, beat.position, stack, found[beat.pid][0], frozen.get(beat.pid))
-        for beat, stack in zip(beats, stacks, strict=True)
-    ]
+    found |= {pid: _dump(_dump_file(folder, pid), pid) for pid in frozen}
+    return [sighting(beat, found[beat.pid].get(str(beat.thread), ()), question, frozen.get(beat.pid)) for beat in beats]
+
+
+def sighting(beat: Beat, frames: Any, now: float, frozen_in: int | None = None) -> Sighting:
+    stack = tuple(Frame(*frame) for frame in frames)
+    return Sighting(beat.ordinal, beat.step, beat.position, stack, beat.compiled_at > now - _RECENTLY, frozen_in)
 
 
 def _dump(file: Path, pid: int) -> dict[str, list[Frame]]:

@@ -1,7 +1,7 @@
 """The process that reports a host's stalls. It is a process, since a stuck core may hold the GIL.
 
 Guaranteed: a host has one at a time for each logger; it ends when its cores have; it never stops or changes the job;
-its reports are bounded in number and size. Not guaranteed: that a report reaches a run whose service is stuck.
+it keeps its last few reports. Not guaranteed: that a report reaches a run whose service is stuck.
 """
 
 import fcntl
@@ -14,8 +14,10 @@ from typing import Any
 
 from lightning_wandb_xla import deadline
 from lightning_wandb_xla.features.monitor import beats, stacks, verdict
+from lightning_wandb_xla.features.monitor.pauses import Pauses
+from lightning_wandb_xla.features.monitor.verdict import Sighting
 from lightning_wandb_xla.job import credentials, notes
-from lightning_wandb_xla.job.folder import SharedFolder
+from lightning_wandb_xla.job.folder import SharedFolder, is_suspended
 from lightning_wandb_xla.job.handle import Handle
 from lightning_wandb_xla.notices import Once, say
 from lightning_wandb_xla.run import opening, report
@@ -23,7 +25,9 @@ from lightning_wandb_xla.run.labels import Labels
 from lightning_wandb_xla.upstream import wandb_run
 
 TICK = 0.25
-MOST_REPORTS, MOST_CHARACTERS = 5, 100_000
+KEPT_REPORTS, MOST_CHARACTERS = 5, 100_000
+#: If a tick has taken this many seconds, the watchdog was suspended along with the job.
+_LONG_TICK = 2.0
 #: How long the end of a run waits for a report that is on its way.
 DEADLINE = 15.0
 
@@ -64,28 +68,30 @@ class _Watchdog:
         self._run: Any = None
 
     def watch(self) -> None:
-        reported_at = 0.0  # a stall lasts until every core has moved again
-        while found := beats.read(self._folder.path):
-            moved_at = min(beat.moved_at for beat in found)
-            if (idle := time.monotonic() - moved_at) > self._timeout and moved_at > reported_at:
-                reported_at = time.monotonic()
-                self._folder.post(notes.WATCHDOG_BUSY, keep=False)
-                with self._once.trying("report a stall"):
-                    self._report(found, idle)
-                self._folder.remove(notes.WATCHDOG_BUSY)
+        pauses, slept_at = Pauses(self._timeout, self._ask, say), time.monotonic()
+        while found := beats.of_cores(self._folder.path) or beats.read(self._folder.path):
+            if (now := time.monotonic()) > slept_at + _LONG_TICK or any(is_suspended(beat.pid) for beat in found):
+                pauses.excuse(now)
+            with self._once.trying("report a stall"):
+                if stall := pauses.look(now, found):
+                    self._folder.post(notes.WATCHDOG_BUSY, keep=False)
+                    self._report(*stall, world=found[0].world or len(found))
+            self._folder.remove(notes.WATCHDOG_BUSY)
+            slept_at = time.monotonic()
             time.sleep(TICK)
 
-    def _report(self, found: list[beats.Beat], idle: float) -> None:
-        earlier = self._folder.read(notes.STALLS) or []
-        if len(earlier) >= MOST_REPORTS:
-            return
+    def _ask(self, found: list[beats.Beat]) -> list[Sighting]:
+        return stacks.ask(self._folder, found)
+
+    def _report(self, idle: float, cores: list[Sighting], world: int) -> None:
         when = f"No step had ended for {idle:.0f} s at {time.strftime('%Y-%m-%d %H:%M:%S %Z')}."
-        if len(earlier) + 1 == MOST_REPORTS:
-            when += " This is the last report."
-        cores = stacks.ask(self._folder, found)
-        text = credentials.hide(verdict.report(cores, found[0].world or len(found), when))[:MOST_CHARACTERS]
-        first_line = text.partition("\n")[0]
-        self._folder.post(notes.STALLS, reports := [text, *earlier], keep=False)
+        if cores[0].ordinal == beats.STARTING:
+            first_line = verdict.before_start(cores, self._folder.read(notes.ARRIVALS))
+        else:
+            first_line = verdict.verdict(cores, world)
+        text = credentials.hide(verdict.report(first_line, when, cores))[:MOST_CHARACTERS]
+        reports = [text, *(self._folder.read(notes.STALLS) or [])][:KEPT_REPORTS]
+        self._folder.post(notes.STALLS, reports, keep=False)
         say(f"Stalled: {first_line}. {when}")
         task = deadline.start(lambda: self._show(first_line, "\n\n".join(reports)))
         if deadline.wait(task, DEADLINE):
