@@ -8,14 +8,16 @@ from pathlib import Path
 
 import common
 import lightning as L
+import psutil
 import torch
 from common import note
 
 from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.upstream import xla_counters
 
 TIMEOUT = 3
 #: The step of each, in one job.
-STEPS = {"sleep": 2, "gil": 4, "skip": 7}
+STEPS = {"suspended": 1, "sleep": 2, "gil": 4, "skip": 7}
 
 
 def pause(name):
@@ -30,11 +32,23 @@ def hold_the_gil():
     read(pipe, byte, 1)
 
 
+def keep_moving(logger):
+    """Until the test says so. It is told once the watchdog is in its loop."""
+    note("suspended")
+    while not os.path.exists(f"{os.environ['JOB_NOTES']}.suspended"):
+        logger.log_metrics({"moving": 1})
+        found = [one for one in psutil.Process().children() if "watchdog" in " ".join(one.cmdline())]
+        if found and found[0].cpu_percent(0.5) < 20:
+            note("watchdog")
+
+
 class Model(common.Regression):
     def has(self, fault):
         return fault in faults and self.global_step == STEPS[fault] and self.global_rank == core_of(fault, self.trainer)
 
     def training_step(self, batch):
+        if self.has("suspended"):
+            keep_moving(self.logger)
         if self.has("sleep"):
             pause("sleep")
         if self.has("gil"):
@@ -89,19 +103,28 @@ def with_accelerate(index, tracker):
 def compile_for_long(logger):
     """A graph grows until its compile outlasts the timeout."""
     import torch_xla
+    import torch_xla.distributed.spmd as xs
 
-    fabric = L.Fabric(accelerator="tpu", devices=1, loggers=logger)
-    fabric.launch()
+    torch_xla.runtime.use_spmd()
     model = torch.nn.Linear(4, 4)
-    model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))
+    model, optimizer = L.Fabric(accelerator="cpu", loggers=logger).setup(
+        model, torch.optim.SGD(model.parameters(), 0.1)
+    )
+    for _ in range(3):
+        xs.mark_sharding(sharded := torch.ones(4, 4).to("xla"), xs.Mesh([0, 1], (2,)), (0, None))
+        sharded.cpu()
+    begun, ended = xla_counters.compiles_begun_and_ended()
+    note("counters", begun=begun, ended=ended)
     for size in (200 * 2**power for power in range(8)):
         x = torch.ones(4, 4).to("xla")
         for i in range(size):
             x = (x @ x).tanh().roll(i % 3 + 1, 0).cumsum(1)
+            if i % 100 == 0:  # to build the graph is no stall either
+                optimizer.optimizer.step()
         optimizer.optimizer.step()
         start = time.monotonic()
         torch_xla.sync()
-        if time.monotonic() > start + 2:
+        if time.monotonic() > start + 6:
             return
 
 

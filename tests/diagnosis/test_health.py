@@ -1,11 +1,16 @@
 """``health=True``, on planted faults."""
 
+import logging
 import re
 import statistics
+import threading
 
 import common
 import pytest
 import rich
+import rich.logging
+import rich.panel
+import rich.table
 from harness import Job, without_times
 from lightning.pytorch.callbacks import LambdaCallback, RichProgressBar
 
@@ -62,9 +67,9 @@ def test_a_slow_core_and_a_slow_loader_are_told_apart(job):
 
 @pytest.mark.xla
 @pytest.mark.slow
-def test_shapes_that_change_get_one_warning_with_their_steps(job):
+def test_shapes_that_change_get_one_warning_with_the_line(job):
     (warning,) = said(job, "shapes")
-    assert "recompiling: it did at steps 4, 5, 6, 8, 9, 10." in warning and "Pad each batch" in warning
+    assert re.search(r"recompiling in training: unhealthy.py:\d+ gave repeat the arguments", warning)
     assert values(job.run("shapes"), "compiles")[-1] >= 15
 
 
@@ -72,13 +77,16 @@ def test_shapes_that_change_get_one_warning_with_their_steps(job):
 @pytest.mark.slow
 def test_an_operation_that_falls_back_is_named_once(job):
     (warning,) = said(job, "fallback")
-    assert warning.startswith("aten::_unique2 falls back to the CPU") and typical(job, "fallback", "cpu_fallbacks") == 1
+    assert re.match(r"unhealthy.py:\d+ .*: aten::_unique2 falls back to the CPU", warning)
+    assert typical(job, "fallback", "cpu_fallbacks") == 1
 
 
 @pytest.mark.xla
 @pytest.mark.slow
 def test_the_scripts_own_reads_are_counted(job):
-    assert typical(job, "reads", "blocking_reads") == 2 and said(job, "reads") == []
+    assert typical(job, "reads", "blocking_reads") == 2
+    (warning,) = said(job, "reads")
+    assert re.match(r"unhealthy.py:\d+ reads a tensor in most steps of training", warning)
 
 
 @pytest.mark.xla
@@ -136,3 +144,36 @@ def test_a_log_is_bounded_and_holds_no_key(here, monkeypatch):
         common.trainer(logger).fit(Talkative())
     text = log_of(read_run(here), 0)
     assert text.startswith("[earlier output was cut]\nline ") and "line 1999\n<hidden>\n" in text and len(text) <= 1000
+
+
+def test_a_log_has_no_terminal_codes_and_no_part_of_a_key_that_rich_has_folded(here, monkeypatch):
+    key = "wandb_v1_" + "".join(f"{number}xQ" for number in range(100, 116))
+
+    def talk(*args):
+        console = rich.console.Console(width=60, force_terminal=True)
+        console.print({"api_key": key}, rich.panel.Panel(key), "[link=https://example.com][red]a link[/][/]")
+        (table := rich.table.Table("name", "value")).add_row("cut", key)
+        console.print(table)
+        rich.logging.RichHandler(console=console).emit(logging.makeLogRecord({"msg": key, "levelname": "INFO"}))
+
+    monkeypatch.setenv("WANDB_API_KEY", key)
+    with XlaSafeWandbLogger(health=True) as logger:
+        common.trainer(logger, callbacks=[LambdaCallback(on_train_start=talk)]).fit(common.Regression())
+    text = log_of(read_run(here), 0)
+    assert "\x1b" not in text and "a link" in text and "example.com" not in text and text.count("<hidden>") >= 4
+    assert len(re.findall(r"\dxQ", text)) <= 2  # the ends of two lines that are too short to be told from other text
+
+
+def test_trials_on_threads_each_keep_their_own_log(here):
+    meeting = threading.Barrier(2, timeout=60)
+
+    def trial(name):
+        def talk(*args):
+            meeting.wait(), print(f"this is {name}"), meeting.wait()
+
+        with XlaSafeWandbLogger(save_dir=name, health=True) as logger:
+            common.trainer(logger, callbacks=[LambdaCallback(on_train_start=talk)]).fit(common.Regression())
+
+    threads = [threading.Thread(target=trial, args=(name,)) for name in "ab"]
+    [thread.start() for thread in threads], [thread.join() for thread in threads]
+    assert [re.findall("this is (.)", log_of(read_run(name), 0)) for name in "ab"] == [["a"], ["b"]]

@@ -1,20 +1,21 @@
 """``stall_timeout``, on planted faults. A busy machine may add a report of its own, so each test looks for its one."""
 
+import os
 import re
+import signal
 import threading
 import time
 
 import common
 import pytest
 import torch
-from harness import ROOT, Job, free_port, until, xla
+from harness import Job, free_port, until, xla
 from lightning.pytorch.callbacks import LambdaCallback
+from stalled import TIMEOUT
 
 from lightning_wandb_xla import XlaSafeWandbLogger, deadline
 from lightning_wandb_xla.accelerate import XlaSafeWandbTracker
 from lightning_wandb_xla.features.monitor import watchdog
-from lightning_wandb_xla.features.monitor.beats import Beat
-from lightning_wandb_xla.job.folder import SharedFolder
 from lightning_wandb_xla.testing import read_run, reader
 
 slow = pytest.mark.slow
@@ -103,39 +104,52 @@ def test_fabric_and_accelerate_have_both_options(tmp_path, way, setup, layout):
 
 @slow
 @pytest.mark.xla
-def test_a_long_compile_is_called_a_compile(tmp_path):
-    run = Job(tmp_path, "stalled.py", "tpu", "compile", layout="1x1").wait().run()
-    assert re.match(r"core 0 is compiling, at step \d+, in stalled.py:\d+; a long compile is no hang", reports(run)[0])
-
-
-def test_a_stall_lasts_until_every_core_has_moved_again(tmp_path, monkeypatch):
-    """The late core moves first, and those that waited for it have then been idle for longer than the timeout."""
-    now, reported, folder = time.monotonic(), [], SharedFolder(str(tmp_path))
-    moves = [(now - 9, now - 8), (now + 1, now - 8), (now + 1, now + 1)]
-    looks = [[Beat(core, 0, 0, 2, 0, 0, at) for core, at in enumerate(times)] for times in moves]
-    monkeypatch.setattr(watchdog.beats, "read", lambda path: looks and looks.pop(0))
-    monkeypatch.setattr(watchdog._Watchdog, "_report", lambda self, found, idle: reported.append(found[0].moved_at))
-    watchdog.prepare(folder, 3, 0, "key", {})
-    watchdog._Watchdog(folder).watch()
-    assert reported == [now - 9]
+def test_a_long_compile_is_no_stall_even_after_reads_of_a_sharded_tensor(tmp_path):
+    job = Job(tmp_path, "stalled.py", "tpu", "compile", layout="2x1").wait()
+    assert re.search(r"core 0 is compiling, at step \d+, in stalled.py:\d+; a long compile is no hang", job.output)
+    assert job.note("counters")["ended"] > job.note("counters")["begun"]
+    assert (job.run().tags, alerts(job.run()), "Stalled" in job.output) == ([], [], False)
 
 
 @slow
-def test_reports_are_bounded_and_reach_the_server(online, capfd):
+def test_a_suspended_job_is_not_stalled_and_is_watched_again_afterwards(tmp_path):
+    job = Job(tmp_path, "stalled.py", "cpu", "suspended", "sleep")
+    job.await_note("suspended")
+    until(lambda: job.notes("watchdog"))
+    os.kill(job.process.pid, signal.SIGSTOP)
+    time.sleep(2 * TIMEOUT)
+    os.kill(job.process.pid, signal.SIGCONT)
+    job.tell("suspended")
+    verdict, _ = verdict_of(job, "sleep")
+    job.tell("sleep")
+    assert alerts(job.wait().run()) == [verdict]
+
+
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("ddp_spawn", marks=slow)])
+def test_a_job_that_waits_for_its_ranks_says_how_many_have_arrived(tmp_path, strategy):
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "NODE_RANK": "0", "TMPDIR": str(tmp_path)}
+    arguments = ["--setup", strategy, "--trainer", '{"num_nodes": 2}', "--logger", '{"stall_timeout": 3}']
+    job = Job(tmp_path, "fit.py", *arguments, env=env)
+    until(lambda: any("2 of 4 ranks have arrived" in file.read_text() for file in tmp_path.glob("**/files/stall.txt")))
+    assert "Stalled: the job has not started: 2 of 4 ranks have arrived at 127.0.0.1" in job.output
+    job.kill()
+
+
+@slow
+def test_every_new_stall_is_reported_and_the_run_keeps_the_last_few(online, capfd):
     def stall(trainer, *args):
+        """Each step pauses in a file of its own."""
+        name = f"step{trainer.global_step}.py"
         folder = logger._session._context.folder
-        if (count := len(folder.read("stalls") or ())) < watchdog.MOST_REPORTS:
-            until(lambda: len(folder.read("stalls") or ()) > count and not folder.is_readable("watchdog-busy"))
-        else:
-            time.sleep(1)  # long enough for a further report, which must not come
+        is_reported = lambda: name in str(folder.read("stalls")) and not folder.is_readable("watchdog-busy")  # noqa: E731
+        exec(compile("while not done(): sleep(0.5)", name, "exec"), {"done": is_reported, "sleep": time.sleep})
 
     with XlaSafeWandbLogger(stall_timeout=0.3) as logger:
-        common.trainer(logger, max_epochs=2, callbacks=[LambdaCallback(on_train_batch_end=stall)]).fit(
-            common.Regression()
-        )
+        pauses = LambdaCallback(on_train_batch_end=stall)
+        common.trainer(logger, max_epochs=2, callbacks=[pauses]).fit(common.Regression())
     (run,) = online.runs
-    assert len(reports(read_run("."))) == capfd.readouterr().err.count("Stalled: ") == watchdog.MOST_REPORTS
-    assert "This is the last report" in reports(read_run("."))[0]
+    assert capfd.readouterr().err.count("Stalled: ") >= 8 > len(reports(read_run("."))) == watchdog.KEPT_REPORTS
+    assert any("step8.py" in report for report in reports(read_run(".")))
     assert ("stall.txt" in run.files, run.tags, run.series("tag")) == (True, ["stalled"], common.tags(8))
 
 
@@ -164,21 +178,3 @@ def test_a_bad_value_is_refused_before_a_run_exists(here, kind, wrong):
     with pytest.raises(ValueError, match=f"{name} .*cannot be {value!r}. Give"):
         kind(project="p", **wrong)
     assert list(here.iterdir()) == []
-
-
-@slow
-@pytest.mark.xla
-@pytest.mark.parametrize(
-    ("fault", "code", "said"),
-    [
-        ("sleep", 0, "core 1 is behind: it is at step 3, in diagnose.py"),
-        ("skip", 1, "core 1 may have skipped a collective"),
-        ("shapes", 0, "recompiling"),
-        ("fallback", 0, "aten::_unique2"),
-        ("loader", 0, None),
-    ],
-)
-def test_the_example(tmp_path, fault, code, said):
-    job = Job(tmp_path, ROOT / "examples/diagnose.py", fault, layout="2x2").wait(code)
-    summary = job.run().summary
-    assert said in " ".join(job.warnings) if said else summary["health/input_wait"] > summary["health/step_time"] / 2

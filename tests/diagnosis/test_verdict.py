@@ -1,8 +1,9 @@
 import pytest
 
 from lightning_wandb_xla.features.monitor import beats
-from lightning_wandb_xla.features.monitor.verdict import MOST_FRAMES, Frame, Sighting, report, verdict
-from lightning_wandb_xla.upstream import xla_tensors
+from lightning_wandb_xla.features.monitor.verdict import MOST_FRAMES, Sighting, compiling, report, verdict
+from lightning_wandb_xla.upstream import places, xla_tensors
+from lightning_wandb_xla.upstream.places import Frame
 
 OWN = Frame("/home/me/train.py", 88, "step")
 BARRIER = Frame("/lib/site-packages/torch/distributed/distributed_c10d.py", 5, "barrier")
@@ -26,11 +27,24 @@ def at(ordinals, step, *frames, line=88, ahead=0, **facts):
             "core 3 is behind: it is at step 41, in train.py:88; the other 7 wait in a collective at step 42, in",
         ),
         (at([0], 5, BACKWARD, ahead=1) + at([1], 5, LOADER), 2, "core 1 is behind: it waits for the data loader at"),
-        (at([0], 5, BARRIER) + at([1], 5, BACKWARD, line=9, ahead=1), 2, "core 1 may have skipped a collective: it wa"),
+        (
+            at([0], 5, BARRIER) + at([1], 5, BACKWARD, line=9, ahead=1),
+            2,
+            "core 1 may have skipped a collective, or core 0 called an extra one: it waits",
+        ),
+        (
+            at([0], 5, BARRIER) + at([1, 2], 5, BACKWARD, line=9, ahead=1),
+            3,
+            "core 0 may have called an extra collective",
+        ),
+        (at([0, 1], 5, BARRIER, line=90) + at([2], 5, BARRIER), 3, "core 2 may have called an extra collective"),
+        (at([0, 1], 5, BARRIER) + at([2], 5, BARRIER, line=90), 3, "core 2 may have skipped a collective: it waits"),
+        (at([0], 5, BARRIER) + at([1, 2], 6), 3, "core 0 may have called an extra collective: it waits"),
+        (at(range(40), 5, LOADER), 40, "cores 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15 and 24 more wait"),
         (at([0, 1], 5, BARRIER) + at([2], 6), 3, "core 2 may have skipped a collective: it is at step 6"),
         (at([0], 5, SYNC) + at([1], 5, SYNC, line=9), 4, "cores 0, 1 wait in a collective at step 5"),
         (at([0], 5, OUR_READ) + at([1, 2], 9, SYNC), 3, "cores 0, 1, 2 wait in a collective at steps 5 to 9"),
-        (at([0, 1], 9, SYNC) + at([2], 5, SYNC, line=9), 3, "core 2 is behind: it waits in a collective at step 5"),
+        (at([0, 1], 9, SYNC) + at([2], 5, SYNC, line=9), 3, "core 2 may have called an extra collective: it waits"),
         (
             at([0], 5) + at([1], 50) + at([2], 52),
             3,
@@ -55,7 +69,20 @@ def at(ordinals, step, *frames, line=88, ahead=0, **facts):
     ],
 )
 def test_the_verdict(cores, world, expected):
-    assert verdict(cores, world).startswith(expected)
+    assert (compiling(cores) or verdict(cores, world)).startswith(expected)
+
+
+def test_inside_a_trainer_the_place_is_the_hook_and_neither_the_line_of_fit_nor_ours():
+    def lightning(file, function):
+        return Frame(f"/lib/site-packages/lightning/pytorch/{file}", 7, function)
+
+    hook = [lightning("callbacks/model_checkpoint.py", "ModelCheckpoint.on_train_epoch_end")]
+    hook += [lightning("trainer/call.py", "_call_callback_hooks")]
+    stage = (lightning("trainer/call.py", "_call_and_handle_interrupt"), OWN)
+    assert places.place((OUR_READ, BARRIER, *hook, *stage)).startswith("the hook ModelCheckpoint.on_train_epoch_end (")
+    assert places.place((OUR_READ, BARRIER, *stage)) == "torch/distributed/distributed_c10d.py:5"
+    assert places.place((BARRIER, OWN._replace(line=3), *hook, *stage)) == "train.py:3"
+    assert places.place((OUR_READ,)) == "an unknown line"
 
 
 def test_a_read_has_no_frame_and_is_known_by_its_line(tmp_path):
@@ -65,13 +92,11 @@ def test_a_read_has_no_frame_and_is_known_by_its_line(tmp_path):
 
 def test_the_report_has_the_verdict_first_then_each_stack_once_and_of_bounded_depth():
     cores = at([0, 2], 7, *[SYNC] * 100) + at([1], 6)
-    text = report(cores, 3, "When.")
+    text = report(verdict(cores, 3), "When.", cores)
     assert text.splitlines()[:4] == [verdict(cores, 3), "When.", "", "core 0 at step 7, core 2 at step 7"]
     assert text.count("in sync") == MOST_FRAMES and text.count("line 88, in step") == 1
 
 
-@pytest.mark.parametrize(
-    ("arrivals", "slowest"), [([(5, 1.0), (5, 2.0)], 1), ([(4, 1.0), (5, 2.0)], 0), ([(-1, 0)], None)]
-)
-def test_the_slowest_core_is_the_last_to_come_to_its_backward_pass(arrivals, slowest):
-    assert beats.slowest([beats.Beat(i, 0, 0, 2, 0, 0, 0.0, *one) for i, one in enumerate(arrivals)]) == slowest
+@pytest.mark.parametrize(("lead_times", "slowest"), [([1.0, 2.0], 1), ([2.0, 0.0], 0), ([-1.0], None)])
+def test_the_slowest_core_takes_longest_to_come_to_its_backward_pass(lead_times, slowest):
+    assert beats.slowest([beats.Beat(i, 0, 0, 2, 0, 0, 0.0, one) for i, one in enumerate(lead_times)]) == slowest

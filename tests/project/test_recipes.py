@@ -35,7 +35,7 @@ def test_the_page_links_every_script_and_quotes_it_truly():
         lines = {line.strip() for name in files for line in (RECIPES / name).read_text().splitlines()}
         quoted = {line.strip() for line in re.findall(r"^    (.+)", section, re.MULTILINE)}
         assert quoted and quoted <= lines
-    assert len(sections) == 8
+    assert len(sections) == 9
 
 
 @pytest.mark.slow
@@ -92,6 +92,13 @@ def test_the_hugging_face_trainer(tmp_path):
     run = cook(tmp_path, "hugging_face_trainer.py", env=HUGGING_FACE).run()
     assert steps(run, axis="train/global_step") == [1, 2, 3, 4]
     assert (run.name, run.config["n_embd"], run.summary["examples"], run.exit_code) == ("tiny-gpt", 8, 16, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.xla
+def test_torchmetrics_on_xla(tmp_path):
+    job = Job(tmp_path, RECIPES / "torchmetrics_on_xla.py", layout="2x2").wait()
+    assert (job.run().summary["val/accuracy"], job.warnings) == (0.25, [])
 
 
 @pytest.mark.slow
