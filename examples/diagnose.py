@@ -45,7 +45,8 @@ class Model(L.LightningModule):
 
     def setup(self, stage):
         if self.fault == "seeds":
-            self.linear.weight.data += self.global_rank
+            torch.manual_seed(self.global_rank)
+            self.linear = torch.nn.Linear(4, 1)
 
     def training_step(self, batch):
         if self.has("sleep", 3) or self.has("skip", 4):

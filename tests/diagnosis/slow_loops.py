@@ -80,6 +80,7 @@ def copy(logger):
     torch.set_default_device("cpu")
     results = [train(each, forward) for each in ([], [], logger)]
     torch.set_default_device(None)
+    del torch._GLOBAL_DEVICE_CONTEXT.device_context  # torch 2.9's get_default_device fails on the None
     note("untouched", untraced=results[1], traced=results[2], modes=torch._C._len_torch_function_stack())
 
 

@@ -23,7 +23,7 @@ class Host:
     def pause(self, seconds, line=1, compiles_for=0, others_moved_at=None):
         """Return after how many seconds each report came."""
         start, self.line, reports = self.now, line, []
-        for self.now in range(start, start + seconds + 1):  # noqa: B020
+        for self.now in range(start, start + seconds + 1):
             compiled_at = min(self.now, start + compiles_for) if compiles_for else 0
             beats = [Beat(0, 0, 0, 2, 0, 0, start, 0, compiled_at), Beat(1, 0, 0, 2, 0, 0, others_moved_at or start)]
             if self.pauses.look(self.now, beats):

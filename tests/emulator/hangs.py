@@ -134,6 +134,16 @@ def fit_with_a_peek():
     common.trainer(False, "tpu").fit(Peeks())
 
 
+class Uneven(common.Regression):
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader([(common.X, common.Y)] * (2 + (self.global_rank != 1)), batch_size=None)
+
+
+def fit_with_a_batch_less():
+    settings = {"limit_val_batches": 0, "use_distributed_sampler": False, "enable_checkpointing": True}
+    common.trainer(False, "tpu", **settings).fit(Uneven())
+
+
 if __name__ == "__main__":
     for name in sys.argv[1:]:
         try:

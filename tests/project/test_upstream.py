@@ -29,7 +29,8 @@ from wandb.sdk.lib.service.service_connection import ServiceConnection
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.notices import LoggingWarning
 from lightning_wandb_xla.testing import read_run
-from lightning_wandb_xla.upstream import lightning_loaders, lightning_metrics, patches, patching
+from lightning_wandb_xla.upstream import lightning_loaders, lightning_metrics, patches, patching, places
+from lightning_wandb_xla.upstream import torch as upstream_torch
 
 TRAINERS, FABRICS = ("lightning.pytorch", "pytorch_lightning"), ("lightning.fabric", "lightning_fabric")
 LOGGING = "trainer.connectors.logger_connector"
@@ -289,3 +290,28 @@ def test_names_that_lightning_changes_reach_the_run(here, monkeypatch):
         connector = common.trainer(logger)._logger_connector
         row = lightning_metrics.take_row(renamed(type(connector), '"epoch"', '"round"'), connector, {"a": 1}, None)
     assert read_run(here).series("a", "the_step") == [(7, 1)] and row == ({"a": 1, "round": 0}, 0)
+
+
+def test_torch_still_counts_the_frames_that_it_has_compiled():
+    from torch._dynamo import convert_frame
+
+    before = convert_frame.FRAME_COUNTER
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    assert before < convert_frame.FRAME_COUNTER and upstream_torch.has_compiled()
+
+
+def test_a_mode_can_still_be_slipped_in_below_the_scripts_own():
+    ours, theirs, seen = torch.overrides.BaseTorchFunctionMode(), torch.overrides.BaseTorchFunctionMode(), []
+    with theirs:
+        upstream_torch.change_modes(lambda modes: [ours, *modes])
+    upstream_torch.change_modes(lambda modes: seen.extend(modes) or [])
+    assert seen == [ours]
+
+
+@pytest.mark.parametrize("hook", ["on_fit_start", "on_train_start", "on_save_checkpoint"])
+def test_a_stack_still_shows_which_hook_lightning_has_called(here, hook):
+    stacks = []
+    callback = common.L.pytorch.callbacks.LambdaCallback(**{hook: lambda *_: stacks.append(sys._getframe(1))})
+    common.trainer(False, callbacks=[callback], enable_checkpointing=True).fit(common.Regression())
+    inside = places.Frame("/lib/site-packages/other/callback.py", 1, f"Other.{hook}")
+    assert places.place((inside, *places.stack_of(stacks[0]))) == f"the hook Other.{hook} (callback.py:1)"
