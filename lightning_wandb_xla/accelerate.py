@@ -62,7 +62,7 @@ class XlaSafeWandbTracker(Holder, GeneralTracker):
         session.update_arguments(changed, "init_trackers()")
         # A script may call this on its main process alone, which the store allows and an XLA collective does not.
         may_agree = session.plan.options.monitors and cores.thread_core() is None
-        session.join(cores.process_core() if may_agree else None, tell_all_hosts=True)
+        session.join(cores.process_core() if may_agree else None)
 
     @property
     def tracker(self) -> Any:

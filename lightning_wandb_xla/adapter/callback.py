@@ -3,9 +3,10 @@
 import functools
 from typing import Any, TypeVar
 
-from lightning_wandb_xla.adapter import holder, hooks, reads
+from lightning_wandb_xla.adapter import fabric as fabric_hooks
+from lightning_wandb_xla.adapter import holder, hooks
 from lightning_wandb_xla.notices import say
-from lightning_wandb_xla.ranks import binding, cores, ownership
+from lightning_wandb_xla.ranks import binding, ownership
 from lightning_wandb_xla.run import resume
 from lightning_wandb_xla.upstream import lightning, xla
 
@@ -72,11 +73,6 @@ class RankMixin:
                 session.call("note which run the checkpoint is from", functools.partial(note_origin, theirs))
 
     def on_after_setup(self, fabric: Any, module: Any) -> None:
-        """Join the run under Fabric, whose one early hook this is. With one device there may be no ``launch``."""
-        sessions = holder.sessions(fabric.loggers)
-        if sessions or not self._is_automatic:
+        if holder.ours(fabric.loggers) or not self._is_automatic:
             ownership.claim(lightning.unwrapped(module))
-        for session in sessions:
-            reads.install(session)
-            # On several cores, `launch()` has joined already. But without a function it has also ended its stage.
-            session.join(cores.strategy_core(fabric.strategy) if fabric.world_size == 1 else None)
+        fabric_hooks.after_setup(fabric, module)

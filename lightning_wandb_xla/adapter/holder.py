@@ -46,6 +46,9 @@ class Logger(Holder):
     def _follow_trainer(self, trainer: Any) -> None: ...
 
     @abc.abstractmethod
+    def _follow_model(self, model: Any) -> None: ...
+
+    @abc.abstractmethod
     def _takes_tensors(self) -> bool: ...
 
 

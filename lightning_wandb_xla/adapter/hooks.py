@@ -3,14 +3,16 @@ straight through every function here.
 """
 
 import functools
+import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from lightning_wandb_xla.adapter import fabric as fabric_hooks
 from lightning_wandb_xla.adapter import reads
 from lightning_wandb_xla.adapter.holder import ours, sessions
 from lightning_wandb_xla.ranks import binding, cores
 from lightning_wandb_xla.run import resume
-from lightning_wandb_xla.session import in_core, in_launcher, is_any_alive
+from lightning_wandb_xla.session import in_core, in_launcher, is_any_alive, note_sigterm
 from lightning_wandb_xla.upstream import lightning, patches
 
 
@@ -21,6 +23,8 @@ def install() -> None:
         patches.FABRIC_LAUNCH.wrap(_fabric_launch)
         patches.RANKS_KNOWN.wrap(_prepare_data)
         patches.CHECKPOINT.wrap(_dump_checkpoint)
+        if lightning.is_constructing_fabric():
+            fabric_hooks.install()
 
 
 def _launching(candidates: list[Any], strategy: Any, trains: bool) -> Any:
@@ -45,11 +49,20 @@ def _trainer_core(trainer: Any, function: Callable[..., Any], /, *args: Any, **k
 def _prepare_data(original: Any, connector: Any) -> None:
     """Join the run. This runs on each core, once its rank is known and before every ``setup``."""
     trainer = connector.trainer
-    _join(trainer.loggers, trainer.strategy, tell_all_hosts=True)
+    _join(trainer.loggers, trainer.strategy)
     reads.install_for_bar(trainer)
+    if ours(trainer.loggers) and (trainer.world_size > 1 or "SLURM_JOB_ID" in os.environ):
+        patches.SIGTERM_NOTICE.wrap(_on_preemption)
+        patches.REQUEUE.wrap(_on_preemption)
     for logger in ours(trainer.loggers) if trainer.state.fn == "fit" else ():
         logger._follow_trainer(trainer)
     original(connector)
+
+
+def _on_preemption(original: Any, connector: Any, *args: Any) -> None:
+    if ours(connector.trainer.loggers):
+        note_sigterm()
+    original(connector, *args)
 
 
 def _fabric_launch(original: Any, fabric: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -61,21 +74,19 @@ def _fabric_launch(original: Any, fabric: Any, function: Callable[..., Any], *ar
 
 def _fabric_core(fabric: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     candidates = [*fabric.loggers, *args, *kwargs.values()]
-    with in_core(sessions(candidates)), reads.settled():
-        _join(candidates, fabric.strategy, tell_all_hosts=False)
+    with in_core(sessions(candidates)), reads.settled(), fabric_hooks.launched_with(candidates):
+        _join(candidates, fabric.strategy)
         return function(*args, **kwargs)
 
 
-def _join(candidates: Iterable[Any], strategy: Any, tell_all_hosts: bool) -> None:
+def _join(candidates: Iterable[Any], strategy: Any) -> None:
     for session in sessions(candidates):
         binding.bind()
         reads.install(session)
-        session.join(cores.strategy_core(strategy), tell_all_hosts)
+        session.join(cores.strategy_core(strategy))
 
 
 def _dump_checkpoint(original: Any, connector: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
     checkpoint = original(connector, *args, **kwargs)
-    for session in sessions(connector.trainer.loggers)[:1]:
-        if (handle := session.handle()) is not None and handle.service is not None:
-            checkpoint[resume.KEY] = resume.entry(handle)
+    checkpoint.update(resume.entry(session.handle() for session in sessions(connector.trainer.loggers)))
     return checkpoint

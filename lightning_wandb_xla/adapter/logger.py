@@ -18,7 +18,7 @@ from lightning_wandb_xla.run import options, resume
 from lightning_wandb_xla.run.plan import Options, Plan
 from lightning_wandb_xla.run.rows import Row
 from lightning_wandb_xla.run.stand_in import StandIn
-from lightning_wandb_xla.session import LARGE_ARGUMENTS, Role, large_arguments, start
+from lightning_wandb_xla.session import LARGE_ARGUMENTS, Role, download_artifact, large_arguments, start
 from lightning_wandb_xla.upstream import lightning
 from lightning_wandb_xla.upstream.lightning_metrics import step_key
 
@@ -117,7 +117,7 @@ class LoggerMixin(Logger, _Stock):
             eager: Create the run now. If false, the writer creates it on first use.
             per_core: Also log each core's own value, as ``per_core/<metric>/<ordinal>``.
             defer_metrics: On XLA, read logged tensors without stalling the step.
-            watch_model: What to ``watch`` of the Trainer's model.
+            watch_model: What to ``watch`` of the Trainer's model, or of each that Fabric sets up.
             watch_log_freq: The number of optimizer steps between two watched ones.
             resume_from_checkpoint: A checkpoint file or folder, whose run is continued if it exists yet.
             stall_timeout: When no step has ended for this many seconds, report which core holds the job up.
@@ -195,6 +195,9 @@ class LoggerMixin(Logger, _Stock):
 
     def _follow_trainer(self, trainer: Any) -> None:
         self._session.watches.follow(trainer, self._watch_model, self._watch_log_freq)
+
+    def _follow_model(self, model: nn.Module) -> None:
+        self._session.watches.add_on_every_core(model, self._watch_model, self._watch_log_freq)
 
     def _overrides(self, name: str) -> bool:
         """Whether a subclass, or the script, has its own in the place of ours."""
@@ -333,7 +336,19 @@ class LoggerMixin(Logger, _Stock):
     def log_video(self, *args: Any, **kwargs: Any) -> None:
         self._log_media("log_video", *args, **kwargs)
 
-    # Checkpoints
+    # Artifacts and checkpoints
+
+    @classmethod
+    def download_artifact(  # type: ignore[override]
+        cls,
+        artifact: str,
+        save_dir: str | Path | None = None,
+        artifact_type: str | None = None,
+        use_artifact: bool | None = True,
+    ) -> str:
+        """Download an artifact, and return its folder to every rank of rank 0's host that asks."""
+        arguments = artifact, save_dir, artifact_type, use_artifact
+        return download_artifact(functools.partial(super().download_artifact, *arguments), *arguments)
 
     @mocks.or_stock(creates=False)
     def after_save_checkpoint(self, checkpoint_callback: Any) -> None:

@@ -26,6 +26,7 @@ FEATURES: dict[str, Callable[[Options], bool]] = {
     "monitor.monitor:Monitor": lambda options: options.monitors,
     "monitor.logs:KeepLogs": lambda options: options.health,
     "diagnose:Diagnose": lambda options: options.health,
+    "monitor.link:LinkHosts": lambda options: options.monitors,
     "per_core:PerCore": lambda options: options.per_core,
     "checkpoints:UploadCheckpoints": lambda options: options.log_model,
 }
@@ -59,6 +60,12 @@ class Feature:
 
     def on_connecting(self, rank: int, world: int, connected: threading.Event) -> None:
         """This process calls ``init_process_group``. The event is set once that has returned or raised."""
+
+    def on_disconnecting(self) -> None:
+        """This process is about to destroy its process group. Let go of the store."""
+
+    def on_sigterm(self) -> None:
+        """The process that ends the run has got SIGTERM, and may or may not die of it."""
 
     def on_core_start(self, core: Core) -> None:
         """Called in the core's thread as it begins to work with this logger, perhaps more than once."""

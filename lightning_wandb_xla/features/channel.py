@@ -4,7 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from lightning_wandb_xla.job import notes
 from lightning_wandb_xla.job.folder import SharedFolder
+from lightning_wandb_xla.job.tickets import Tickets
 from lightning_wandb_xla.metrics.pending_keys import PendingKeys
 from lightning_wandb_xla.metrics.recorder import Recorder
 from lightning_wandb_xla.notices import Once
@@ -25,8 +27,11 @@ class Owner(Protocol):
     plan: Plan
     folder: SharedFolder
     once: Once
+    tickets: Tickets
     #: Not empty while a stage or a write is in progress.
     uses: set[object]
+
+    def core(self) -> Core | None: ...
 
     def is_current(self) -> bool:
         """Whether ``wandb.run`` stands for this logger in the calling thread."""
@@ -46,7 +51,16 @@ class Channel:
         self.is_companion = False
         self.labels: Labels | None = None
         self._is_stuck = False
-        self.knows_all_hosts = self.sends_alerts = True
+
+    @property
+    def knows_all_hosts(self) -> bool:
+        """Whether this host's folder has word of every core of the job."""
+        return not self.folder.has(notes.OTHER_HOSTS) or (self.folder.has(notes.LINKED) and not self.is_companion)
+
+    @property
+    def sends_alerts(self) -> bool:
+        """False for a host whose findings reach the main run, which sends one alert for all."""
+        return not (self.is_companion and self.folder.has(notes.LINKED))
 
     def connect(self, connection: Connection, is_companion: bool = False) -> None:
         self.connection, self.is_companion = connection, is_companion

@@ -13,5 +13,5 @@ class WarnOfLoneKeys(Feature):
             self.before_last_flush()
 
     def before_last_flush(self) -> None:
-        if not failures.found(self.channel.folder):  # else the other cores may not have come as far
+        if not failures.has_ended_early(self.channel.folder):  # else the other cores may not have come as far
             self.channel.pending_keys.check(all_have_left=True)

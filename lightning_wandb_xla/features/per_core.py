@@ -70,7 +70,9 @@ class PerCore(Feature):
             self.before_last_flush()
 
     def _have_others_left(self, core: Core) -> bool:
-        return set(failures.running(self.channel.folder)) <= {core.ordinal} or bool(failures.found(self.channel.folder))
+        return set(failures.running(self.channel.folder)) <= {core.ordinal} or failures.has_ended_early(
+            self.channel.folder
+        )
 
     def before_last_flush(self) -> None:
         if self.channel.connection is not None:

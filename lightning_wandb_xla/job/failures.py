@@ -1,4 +1,4 @@
-"""Which cores are running, and which have failed."""
+"""Notes which cores are running, and what has ended them. ``outcome`` draws the conclusion."""
 
 import os
 import time
@@ -7,21 +7,22 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lightning_wandb_xla import notices
-from lightning_wandb_xla.job import credentials, notes
+from lightning_wandb_xla.job import credentials, notes, outcome
 from lightning_wandb_xla.job.folder import SharedFolder, is_alive
+from lightning_wandb_xla.job.outcome import Cause, Outcome
+from lightning_wandb_xla.upstream import places
 
 #: Exceptions that stop training on purpose: Lightning's Tuner raises the first, and an Optuna trial the second.
 _CLEAN_STOPS = {"_TunerExitException", "TrialPruned"}
 
 
-class _Raised(NamedTuple):
+class _Noted(NamedTuple):
     #: By ``time.monotonic``, which the processes of a host share.
     at: float
     #: The cores whose process had died by then.
-    dead: list[str]
+    dead: list[int]
     pid: int
-    line: str
-    trace: str
+    cause: Cause
 
 
 def is_failure(error: BaseException | None) -> bool:
@@ -31,7 +32,7 @@ def is_failure(error: BaseException | None) -> bool:
 
 
 def arrive(folder: SharedFolder, ordinal: int) -> None:
-    if (earlier := folder.read(notes.FAILURE.of(ordinal))) and _Raised(*earlier).pid != os.getpid():  # another launch's
+    if (earlier := folder.read(notes.FAILURE.of(ordinal))) and _Noted(*earlier).pid != os.getpid():  # another launch's
         folder.remove(notes.FAILURE.of(ordinal))
     folder.post(notes.RUNNING.of(ordinal), os.getpid())
 
@@ -40,19 +41,23 @@ def depart(folder: SharedFolder, ordinal: int) -> None:
     folder.remove(notes.RUNNING.of(ordinal))
 
 
+# Errors as text
+
+
 def summary(error: BaseException) -> str:
     text = _formatted(traceback.format_exception_only, error).strip().partition(":")[2]
     return f"{type(error).__name__}:{text}"[:500]
 
 
-def post(folder: SharedFolder, ordinal: int | None, error: BaseException) -> None:
-    """Note a core's first error. What follows it, such as its ``SystemExit``, does not name the cause."""
-    name, who = ("launcher", "the launcher") if ordinal is None else (ordinal, f"core {ordinal}")
-    if ordinal is None or not folder.read(notes.FAILURE.of(name)):
-        at, dead = time.monotonic(), list(_cores(folder, alive=False))
-        folder.post(
-            notes.FAILURE.of(name), _Raised(at, dead, os.getpid(), f"{who}: {summary(error)}", traceback_of(error))
-        )
+def name_of(ordinal: int | None) -> str:
+    return "the launcher" if ordinal is None else f"core {ordinal}"
+
+
+def cause_of(ordinal: int | None, error: BaseException) -> Cause:
+    text = summary(error)
+    place = places.own_place(places.stack_of_lines(traceback.walk_tb(error.__traceback__))[::-1])
+    line = f"{name_of(ordinal)}: {text}" + (f" (at {place})" if place else "")
+    return Cause(outcome.kind_of(error, text), line, traceback_of(error))
 
 
 def traceback_of(error: BaseException) -> str:
@@ -66,18 +71,43 @@ def announce(ordinal: int, error: BaseException) -> None:
 
 def _formatted(format: Callable[[BaseException], list[str]], error: BaseException) -> str:
     try:
-        return credentials.hide("".join(format(error)))
+        return credentials.hide_in_output("".join(format(error)))
     except Exception:  # the exception's own methods may raise
         return f"{type(error).__name__}: it cannot be printed\n"
 
 
-def _cores(folder: SharedFolder, alive: bool) -> dict[str, int]:
-    """Return the note and the process of each core that is alive, or of each that has died."""
-    return {name: pid for name, pid in folder.read_all(notes.RUNNING.each).items() if is_alive(pid) == alive}
+# Notes
+
+
+def post(folder: SharedFolder, ordinal: int | None, cause: Cause) -> None:
+    """Note a core's first error. What follows it, such as its ``SystemExit``, does not name the cause."""
+    if ordinal is None:
+        _post(folder, notes.FAILURE.of("launcher"), cause)
+    elif not folder.read(notes.FAILURE.of(ordinal)):
+        _post(folder, notes.FAILURE.of(ordinal), cause)
+
+
+def post_sigterm(folder: SharedFolder, cause: Cause) -> None:
+    """Note what this process's first SIGTERM means."""
+    if not folder.read(note := notes.FAILURE.of("sigterm", os.getpid())):
+        _post(folder, note, cause)
+
+
+def _post(folder: SharedFolder, note: str, cause: Cause) -> None:
+    dead = list(_cores(folder, alive=False))  # before the time is taken, so that one which died of SIGTERM is earlier
+    folder.post(note, _Noted(time.monotonic(), dead, os.getpid(), cause))
+
+
+def _cores(folder: SharedFolder, alive: bool) -> dict[int, int]:
+    """Return the process of each core that is alive, or of each that has died."""
+    pids = {
+        int(name.removeprefix(notes.RUNNING.each)): pid for name, pid in folder.read_all(notes.RUNNING.each).items()
+    }
+    return {ordinal: pid for ordinal, pid in pids.items() if is_alive(pid) == alive}
 
 
 def running(folder: SharedFolder) -> list[int]:
-    return [int(name.removeprefix(notes.RUNNING.each)) for name in _cores(folder, alive=True)]
+    return list(_cores(folder, alive=True))
 
 
 def run_only_elsewhere(folder: SharedFolder) -> bool:
@@ -86,20 +116,34 @@ def run_only_elsewhere(folder: SharedFolder) -> bool:
     return bool(pids) and os.getpid() not in pids
 
 
-def any_raised(folder: SharedFolder) -> bool:
-    return bool(folder.read_all(notes.FAILURE.each))
+def on_this_host(folder: SharedFolder) -> list[Cause]:
+    """Return what has been noted here, and the deaths, in their order."""
+    dead, causes = list(_cores(folder, alive=False)), []  # before the notes are read, which a process leaves first
+
+    def deaths(ordinals: list[int]) -> list[Cause]:
+        return [Cause(outcome.DEATH, f"core {ordinal}: its process died") for ordinal in ordinals]
+
+    for noted in sorted(_Noted(*note) for note in folder.read_all(notes.FAILURE.each).values()):
+        causes += [*deaths(noted.dead), Cause(*noted.cause)]
+    return causes + deaths(dead)
 
 
-def found(folder: SharedFolder) -> list[list[str]]:
-    """Return a line and a traceback for each failure. The earliest comes first: it tends to cause the others."""
-    raised = sorted(_Raised(*note) for note in folder.read_all(notes.FAILURE.each).values())
-    dead = {
-        name: [f"core {name.removeprefix(notes.RUNNING.each)}: its process died", ""]
-        for name in _cores(folder, alive=False)
-    }
-    first = [dead.pop(name) for name in list(dead) if raised and name in raised[0].dead]
-    return [*first, *([one.line, one.trace] for one in raised), *dead.values()]
+def judge(folder: SharedFolder, is_settled: bool = True) -> Outcome:
+    own = on_this_host(folder)
+    told = [Cause(*cause) for causes in folder.read_all(notes.TOLD.each).values() for cause in causes]
+    return outcome.of(told, own, bool(own or told) and folder.has(notes.OTHER_HOSTS), is_settled)
+
+
+def found(folder: SharedFolder) -> list[Cause]:
+    return judge(folder).failures
+
+
+def has_ended_early(folder: SharedFolder) -> bool:
+    """Whether some core has failed or been preempted, so that no one should wait for it."""
+    judged = judge(folder)
+    return bool(judged.failures) or judged.is_cut_short
 
 
 def clear(folder: SharedFolder) -> None:
-    folder.remove(*folder.read_all(notes.FAILURE.each), *_cores(folder, alive=False))
+    dead = map(notes.RUNNING.of, _cores(folder, alive=False))
+    folder.remove(*folder.read_all(notes.FAILURE.each), *folder.read_all(notes.TOLD.each), *dead)

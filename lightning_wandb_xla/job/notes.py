@@ -39,8 +39,14 @@ LOST = Note("lost")
 # The cores
 #: Of an ordinal. A process id; from a core while it runs, for whoever looks for failures.
 RUNNING = Note("running")
-#: Of an ordinal, or "launcher". An error with its time and traceback; from whoever raised it, for the same readers.
+#: Of an ordinal, "launcher", or "sigterm" and a process id. A ``Cause`` with its time; for the same readers.
 FAILURE = Note("failure")
+#: Of a ticket. The causes that a rank of any host has stored; from whoever fetched them, for the same readers.
+TOLD = Note("ticket")
+#: True; from each core of a job that has other hosts, for whoever draws a conclusion about the job.
+OTHER_HOSTS = Note("other-hosts")
+#: True; from the creator of a resumed run that shows a failure, until training has begun again.
+EARLIER_FAILURE = Note("earlier-failure")
 #: Of an ordinal. The keys of its pending tensors, with times; from each core, for the writer and the launcher.
 PENDING_KEYS = Note("pending")
 #: Of a checksum of keys, and an ordinal. True; from each core that gives those keys to ``fabric.log``, for the next.
@@ -58,6 +64,12 @@ CHECKPOINTS = Note("models")
 #: The version of each path that has been uploaded; between the writer and the launcher.
 UPLOADED = Note("uploaded")
 
+# download_artifact
+#: A file that the rank which is downloading keeps locked.
+DOWNLOAD_LOCK = Note("downloading")
+#: Of a checksum of an artifact's version and a folder. The path; from whoever downloaded it, for the other ranks.
+DOWNLOADED = Note("downloaded")
+
 # per_core
 #: Of a number, a process id and an ordinal. A row; from each core, for the collector, which removes it.
 CORE_ROW = Note("row")
@@ -67,6 +79,12 @@ COLLECTOR = Note("collector")
 # stall_timeout and health. Those that are no JSON are called files.
 #: Of an ordinal. A file with a ``Beat``; from each core, for the watchdog and the writer.
 BEAT = Note("beat")
+#: True; from each core that reaches the writer through the store, and from the writer, for this host's processes.
+LINKED = Note("linked")
+#: A time, and the ``Bulletin`` of each core of another host; from the writer, for itself and the watchdog.
+REMOTE_BEATS = Note("remote-beats")
+#: Of an ordinal. The stack of such a core that has paused; from the writer, for the watchdog.
+REMOTE_STACK = Note("remote-stack")
 #: Of an ordinal, with ".log". A file with what the core has printed, for the writer and the launcher.
 CORE_LOG = Note("core")
 #: Of an ordinal. What the core has seen, by kind; from each core, for the process that has the run open.

@@ -32,6 +32,8 @@ class Message(NamedTuple):
     details: Any = None
     folder: str = ""
     host: int = 0
+    #: A name for the stage, for keys in the process group's store.
+    stage: str = ""
     #: Why the writer could not open the run.
     error: str | None = None
 
@@ -106,7 +108,7 @@ class Directory:
     def expect(self, core: Core | None) -> None:
         """Have the next look-up wait for the writer, if what that publishes will reach this core."""
         if self._expected is None and core is not None and core.ordinal != 0 and core.world not in (1, None):
-            reaches = not cores.on_several_hosts(core) if cores.thread_core() else torch.in_process_group()
+            reaches = not core.has_other_hosts if cores.thread_core() else torch.in_process_group()
             self._expected = reaches or None
 
     def handle(self, wait: bool) -> Handle | None:

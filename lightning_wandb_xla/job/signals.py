@@ -10,6 +10,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -90,6 +91,12 @@ class _OnTerm:
         if callable(self.earlier):
             self.earlier(signum, frame)
 
+    def die_in_thread(self) -> None:
+        """Do what the handler would, for a main thread that cannot run it. Only that one could restore the default."""
+        if self._is_needed() and not self._is_running:
+            self._save(fatal=True, done=False)
+            os._exit(128 + signal.SIGTERM)
+
     def _save(self, fatal: bool, done: bool) -> None:
         self._is_running = True
         try:
@@ -110,6 +117,11 @@ def _within(seconds: float, work: Action, fatal: bool) -> None:
         # Other handlers raise in here, such as torch's when a DataLoader worker dies. If we are dying, no one cares.
         with contextlib.suppress(BaseException if fatal else ()):  # type: ignore[arg-type]
             time.sleep(0.01)
+
+
+def within_deadline(work: Action) -> None:
+    """Do ``work`` for another library's signal handler."""
+    _within(FLUSH_DEADLINE, work, fatal=False)
 
 
 def _stop(workers: Sequence[BaseProcess]) -> None:
@@ -139,6 +151,32 @@ def install(is_needed: Callable[[], object], flush: Action, finish: Action, exit
 def uninstall() -> None:
     if _in_main_thread() and isinstance(current := signal.getsignal(signal.SIGTERM), _OnTerm):
         signal.signal(signal.SIGTERM, current.earlier)
+
+
+@contextlib.contextmanager
+def heard_in_native_code() -> Iterator[None]:
+    """Have a SIGTERM that would have killed the process without us end it in this block too, which may never return."""
+    handler = signal.getsignal(signal.SIGTERM)
+    if not (_in_main_thread() and isinstance(handler, _OnTerm) and handler.earlier == signal.SIG_DFL):
+        yield
+        return
+    reader, writer = socket.socketpair()
+
+    def listen() -> None:
+        with reader:
+            while numbers := reader.recv(64):
+                if signal.SIGTERM in numbers:
+                    handler.die_in_thread()
+
+    with writer:
+        writer.setblocking(False)
+        if (earlier := signal.set_wakeup_fd(writer.fileno())) != -1:  # an event loop needs its own
+            signal.set_wakeup_fd(earlier)
+        deadline.start(listen)
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(earlier)
 
 
 class _Fork(threading.local):

@@ -29,6 +29,9 @@ class Stats(NamedTuple):
     norm: float
     nonfinite: int
 
+    def divided_by(self, scale: float) -> "Stats":
+        return self._replace(low=self.low / scale, high=self.high / scale, norm=self.norm / scale)
+
     def as_row(self, kind: str, name: str) -> dict[str, Any]:
         """Return them in the form that ``wandb.watch`` stores."""
         row: dict[str, Any] = {f"{kind}_nonfinite/{name}": self.nonfinite}
@@ -49,23 +52,38 @@ def stats(tensor: Tensor) -> Stats:
     if tensor.layout != torch.strided:
         values = tensor.to_sparse_coo().coalesce().values()
         tensor, zeros = values, tensor.numel() - values.numel()
-    flat = tensor.reshape(-1)
-    chunks = flat.split(CHUNK) if flat.numel() > CHUNK else [flat]
-    low, high = (0.0, 0.0) if zeros else (math.inf, -math.inf)
-    finite, dirty = 0, set()
-    for i, chunk in enumerate(chunks):
-        bounds = _bounds(chunk)
-        if not all(map(math.isfinite, bounds)):  # rare, and the only case that needs a mask
-            dirty.add(i)
-            chunk = chunk[chunk.isfinite()]
+    values = Values(tensor)
+    low, high = (min(values.low, 0.0), max(values.high, 0.0)) if zeros else (values.low, values.high)
+    counts, norm = values.count(low, high)
+    if zeros:
+        counts[0 if low == high else min(BINS - 1, int(-low / (high - low) * BINS))] += zeros
+    return Stats(counts.tolist(), low, high, norm, values.nonfinite)
+
+
+class Values:
+    """A dense tensor, or one shard of it, after a first pass that has found the bounds of its finite values."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        flat = tensor.detach().reshape(-1)
+        self._chunks = flat.split(CHUNK) if flat.numel() > CHUNK else [flat]
+        self._dirty: set[int] = set()
+        self.low, self.high, self.nonfinite = math.inf, -math.inf, flat.numel()
+        for i, chunk in enumerate(self._chunks):
             bounds = _bounds(chunk)
-        if chunk.numel():
-            low, high, finite = min(low, bounds[0]), max(high, bounds[1]), finite + chunk.numel()
-    counts, norm = np.zeros(BINS, np.int64), 0.0
-    if finite:
-        scale = 1.0 if _is_moderate(low, high) else 2.0 ** (math.frexp(max(-low, high))[1] - 1)
-        for i, chunk in enumerate(chunks):
-            chunk = chunk[chunk.isfinite()] if i in dirty else chunk
+            if not all(map(math.isfinite, bounds)):  # rare, and the only case that needs a mask
+                self._dirty.add(i)
+                chunk = chunk[chunk.isfinite()]
+                bounds = _bounds(chunk)
+            if chunk.numel():
+                self.low, self.high = min(self.low, bounds[0]), max(self.high, bounds[1])
+                self.nonfinite -= chunk.numel()
+
+    def count(self, low: float, high: float) -> tuple[np.ndarray, float]:
+        """Return the finite values' counts in the bins between these bounds, which hold them all, and their norm."""
+        counts, norm = np.zeros(BINS, np.int64), 0.0
+        scale = 1.0 if _is_moderate(low, high) else magnitude(low, high)
+        for i, chunk in enumerate(self._chunks if self.low <= self.high else ()):
+            chunk = chunk[chunk.isfinite()] if i in self._dirty else chunk
             if scale != 1:
                 chunk = chunk.double() / scale
             elif chunk.dtype != torch.float64:
@@ -74,9 +92,12 @@ def stats(tensor: Tensor) -> Stats:
             counts += index.bincount(minlength=BINS).cpu().numpy()
             # On a CPU, vector_norm is off by several percent for a chunk of like values.
             norm = math.hypot(norm, math.sqrt(chunk.square().sum().item()) * scale)
-    if zeros:
-        counts[0 if low == high else min(BINS - 1, int(-low / (high - low) * BINS))] += zeros
-    return Stats(counts.tolist(), low, high, norm, tensor.numel() - finite)
+        return counts, norm
+
+
+def magnitude(low: float, high: float) -> float:
+    """Return the power of two that brings values between these bounds to about 1."""
+    return 2.0 ** (math.frexp(max(-low, high))[1] - 1)
 
 
 def stats_of_all(tensors: Sequence[Tensor]) -> list[Stats]:

@@ -32,6 +32,8 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     sharding: str
+    #: Under FSDP: how many cores have such a part, and how long the parts are together along their first axis.
+    parts: tuple[int, int] = (0, 0)
 
 
 def constant(like: Op, value: float, dtype: str = "f32") -> Op:
@@ -47,7 +49,7 @@ def constant(like: Op, value: float, dtype: str = "f32") -> Op:
 def fold(update: Update, tables: list[Op], device: Op, tensors: Sequence[Op], layouts: Sequence[Layout]) -> list[Op]:
     """Run ``rows = update(values, mask, *rows)`` over the blocks of each tensor, with that tensor's row of each table.
 
-    Equal layouts must be adjacent to share a loop, and ``device`` is this device's number under manual sharding.
+    Equal layouts must be adjacent to share a loop, and ``device`` is this device's number among those with a shard.
     The values are in float32. Over all blocks and devices, the mask is true once for each value of a tensor.
     """
     first = 0
@@ -115,16 +117,21 @@ def _fold_blocks(update: Update, rows: list[Op], shape: Sequence[int], tree: Op,
 def _extents(layout: Layout, device: Op) -> Op:
     """How far this device's values reach along each axis: short of the padding, and nowhere in a repeated shard."""
     dtype = torch.int32 if max(layout.shape, default=0) < LONG_AXIS else torch.int64
-    if not layout.sharding:
+    count, length = layout.parts
+    if count:
+        table = np.tile(layout.shape, (count, 1))
+        table[:, 0] = (length - layout.shape[0] * np.arange(count)).clip(0, layout.shape[0])
+    elif layout.sharding:
+        holders = xla_sharding.holders(layout.sharding)
+        steps = -(-np.array(layout.shape) // holders.shape)
+        table = np.zeros((holders.max() + 2, holders.ndim), np.int64)  # Devices past the end read the last row.
+        for place, holder in np.ndenumerate(holders):
+            table[holder] = layout.shape - steps * place
+    else:
         return xb.Op.constant(device.builder(), torch.tensor(layout.shape, dtype=dtype))
-    holders = xla_sharding.holders(layout.sharding)
-    steps = -(-np.array(layout.shape) // holders.shape)
-    table = np.zeros((holders.max() + 2, holders.ndim), np.int64)  # Devices past the end read the last row.
-    for place, holder in np.ndenumerate(holders):
-        table[holder] = layout.shape - steps * place
     at = [device.reshape([]), constant(device, 0, "s32")]
-    row = xb.Op.constant(device.builder(), torch.tensor(table, dtype=dtype)).dynamic_slice(at, [1, holders.ndim])
-    return row.reshape([holders.ndim])
+    row = xb.Op.constant(device.builder(), torch.tensor(table, dtype=dtype)).dynamic_slice(at, [1, table.shape[1]])
+    return row.reshape([table.shape[1]])
 
 
 def _repeat(times: int, body: Update, state: list[Op], *fixed: Op) -> list[Op]:

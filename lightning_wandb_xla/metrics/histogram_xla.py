@@ -4,11 +4,13 @@ It is written for XLA's own builder and not in torch, for three reasons. It is t
 Real loops bound its memory and its compile time. And it stays in float32 under ``XLA_USE_BF16``, which Lightning's
 ``bf16-true`` sets.
 
-Under SPMD each device works on its own shards, and no tensor is gathered. But no shard can be counted until the bounds
-of the whole tensor are known, so the devices all-reduce the bounds, and then the counts. Every host must therefore run
-the graph. If no tensor is sharded, it holds no collective.
+Under SPMD and FSDP each device works on its own shards, and no tensor is gathered. But no shard can be counted until
+the bounds of the whole tensor are known, so the devices all-reduce the bounds, and then the counts. Every core must
+therefore run the graph. If no tensor is sharded, it holds no collective.
 """
 
+import contextlib
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -21,24 +23,37 @@ from torch_xla.core import xla_op_registry
 
 from lightning_wandb_xla.metrics.histogram import BINS, Stats
 from lightning_wandb_xla.metrics.histogram_loops import Layout, Op, constant, fold
-from lightning_wandb_xla.upstream import xla_sharding
+from lightning_wandb_xla.upstream import xla_fsdp, xla_sharding
+from lightning_wandb_xla.upstream.xla_fsdp import Ring, Shard
 
 _SIDE = math.isqrt(BINS)
 #: A TPU only emulates 64-bit integers, so a count is two 32-bit digits in this base. 32,768 devices can add theirs up.
 _BASE = 1 << 16
 
 
-def compute(tensors: Sequence[Tensor]) -> Tensor:
-    """Return the statistics as a pending tensor, with one row for each of these. None of them may be empty."""
-    layouts = [Layout(tuple(t.shape), str(t.dtype), xla_sharding.sharding(t)) for t in tensors]
-    order = sorted(range(len(tensors)), key=layouts.__getitem__)
-    whole, sharded = ([i for i in order if bool(layouts[i].sharding) is wanted] for wanted in (False, True))
-    parts = [
-        measure(*(tensors[i] for i in part), layouts=[layouts[i] for i in part])
-        for measure, part in ((_WHOLE, whole), (_sharded, sharded))
-        if part
-    ]
-    return _LABEL(*parts, labels=[(i, *divmod(tensors[i].numel(), _BASE)) for i in whole + sharded])
+def compute(tensors: Sequence[Tensor], shards: Sequence[Shard | None] = ()) -> Tensor:
+    """Return the statistics as a pending tensor, with one row for each of these. None of them may be empty.
+
+    ``shards`` says of each whether it is one of FSDP's parts.
+    """
+    layouts, sizes = [], []
+    by_way: dict[Ring | bool, list[int]] = {}
+    for i, (tensor, shard) in enumerate(itertools.zip_longest(tensors, shards)):
+        layout = Layout(tuple(tensor.shape), str(tensor.dtype), xla_sharding.sharding(tensor))
+        layouts.append(layout._replace(parts=(shard.ring.size, shard.length)) if shard else layout)
+        sizes.append(shard.length * math.prod(tensor.shape[1:]) if shard else tensor.numel())
+        by_way.setdefault(shard.ring if shard else bool(layout.sharding), []).append(i)
+    parts, order = [], []
+    with xla_fsdp.own_order(tensors[0].device) if any(shards) else contextlib.nullcontext():
+        for way, indices in by_way.items():
+            indices.sort(key=layouts.__getitem__)
+            inputs, alike = [tensors[i] for i in indices], [layouts[i] for i in indices]
+            if isinstance(way, Ring):
+                parts.append(_in_ring(*inputs, layouts=alike, ring=way))
+            else:
+                parts.append((_sharded if way else _WHOLE)(*inputs, layouts=alike))
+            order += indices
+    return _LABEL(*parts, labels=[(i, *divmod(sizes[i], _BASE)) for i in order])
 
 
 def decode(result: Tensor) -> list[Stats]:
@@ -65,6 +80,14 @@ def _sharded(*tensors: Tensor, layouts: list[Layout]) -> Tensor:
     sums = (xla_sharding.all_reduce("sum", one, devices) for one in _SUMS(bounds, device, *shards, layouts=layouts))
     rows = _PACK(bounds, *sums)
     return xs.disable_manual_sharding(rows, (None, None), rows.shape, mesh=mesh).global_tensor
+
+
+def _in_ring(*tensors: Tensor, layouts: list[Layout], ring: Ring) -> Tensor:
+    """Do the same for FSDP's parts. The rank is data, so that all cores have one graph."""
+    device = torch.tensor([ring.rank], dtype=torch.int32, device="cpu").to(tensors[0].device)
+    bounds = xla_fsdp.all_reduce("max", _BOUNDS(device, *tensors, layouts=layouts), ring)
+    sums = [xla_fsdp.all_reduce("sum", one, ring) for one in _SUMS(bounds, device, *tensors, layouts=layouts)]
+    return _PACK(bounds, *sums)
 
 
 def _whole(*tensors: Op, layouts: list[Layout]) -> Op:

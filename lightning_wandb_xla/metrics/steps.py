@@ -62,6 +62,10 @@ def forget(listener: Listener) -> None:
             _hooks.pop().remove()
 
 
+def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     frames = step_frames()
     calls = _in_step.within(frames)

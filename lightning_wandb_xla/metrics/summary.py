@@ -8,6 +8,7 @@ from torch import Tensor
 from lightning_wandb_xla.metrics import histogram
 from lightning_wandb_xla.metrics.snapshot import Snapshot
 from lightning_wandb_xla.upstream import xla, xla_tensors
+from lightning_wandb_xla.upstream.xla_fsdp import Shard
 
 
 class Summary(Snapshot):
@@ -17,15 +18,16 @@ class Summary(Snapshot):
     core makes it, each runs the statistics' graph. If not, the writer computes them on the host.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], on_every_core: bool) -> None:
+    def __init__(self, tensors: Sequence[Tensor], on_every_core: bool, shards: Sequence[Shard | None]) -> None:
+        self._shards = shards
         #: Why the statistics could not be computed. It is no error of the script's, and so is not raised.
         self.fault: Exception | None = None
         super().__init__(tensors, on_every_core)
 
     def may_be_read_alone(self) -> bool:
-        """Whether ``read`` needs nothing of any other core. Over SPMD's shards the graph has collectives."""
+        """Whether ``read`` needs nothing of any other core. Over shards the graph has collectives."""
         has_started = all(xla_tensors.is_computed(pack) for _, pack in self._packs)
-        return not self.pending and (has_started or not xla.is_spmd_on_several_hosts())
+        return not self.pending and (has_started or not (any(self._shards) or xla.is_spmd_on_several_hosts()))
 
     def compute(self) -> None:
         with self._computing:
@@ -53,7 +55,7 @@ class Summary(Snapshot):
         from lightning_wandb_xla.metrics import histogram_xla
 
         try:
-            return [(list(clones), histogram_xla.compute(list(clones.values())))]
+            return [(list(clones), histogram_xla.compute(list(clones.values()), [self._shards[i] for i in clones]))]
         except Exception as error:
             self.fault = error.with_traceback(None)  # which would keep the clones alive
             return []

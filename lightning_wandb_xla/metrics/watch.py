@@ -5,12 +5,11 @@ computed. So the training graph is not compiled again. A fault in here never end
 """
 
 import functools
-import threading
 import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import wandb
 from torch import Tensor, nn
@@ -19,14 +18,16 @@ from torch.optim import Optimizer
 from lightning_wandb_xla import notices
 from lightning_wandb_xla.job import notes
 from lightning_wandb_xla.job.folder import SharedFolder
-from lightning_wandb_xla.metrics import histogram
+from lightning_wandb_xla.metrics import histogram, steps
 from lightning_wandb_xla.metrics.recorder import Recorder
 from lightning_wandb_xla.metrics.summary import Summary
+from lightning_wandb_xla.metrics.watch_dtensors import DTensorWatch
+from lightning_wandb_xla.metrics.watch_optimizers import Optimizers
 from lightning_wandb_xla.notices import Once
 from lightning_wandb_xla.ranks import cores, ownership
 from lightning_wandb_xla.run.connection import Connection
 from lightning_wandb_xla.run.rows import Row, RowKind
-from lightning_wandb_xla.upstream import lightning, lightning_metrics, torch, xla
+from lightning_wandb_xla.upstream import lightning, lightning_metrics, torch, xla, xla_fsdp
 from lightning_wandb_xla.upstream.lightning_metrics import step_key
 
 KINDS = {"gradients": ("gradients",), "parameters": ("parameters",), "all": ("gradients", "parameters"), None: ()}
@@ -38,6 +39,10 @@ _GONE = (
 _SPMD = (
     "an SPMD model on several hosts unless it knows that each host watches it. Call watch() before the model is moved"
     " to the device, or give the logger watch_model="
+)
+_NOT_ALL = (
+    "sharded parameters such as {!r} unless it knows that every rank watches them. Call watch() on every rank, or give"
+    " the logger watch_model=, which a TPU pod needs"
 )
 
 
@@ -52,6 +57,10 @@ class Context(Protocol):
 
     @property
     def once(self) -> Once: ...
+
+    @property
+    def stage(self) -> str:
+        """A name that the ranks share, for keys in the process group's store."""
 
     def mark_used(self) -> None: ...
 
@@ -75,6 +84,12 @@ class Watch:
     everywhere: bool | None
 
 
+class _Named(NamedTuple):
+    name: str
+    tensor: Tensor
+    shard: xla_fsdp.Shard | None = None
+
+
 class Watcher:
     """One core's watch of one model. It does not keep the model alive."""
 
@@ -83,14 +98,16 @@ class Watcher:
         self._context, self._model, self.source = context, weakref.ref(model), source
         self._kinds, self._freq, self._log_graph = watch.kinds, watch.freq, watch.log_graph
         self.index, self._everywhere, self.core = watch.index, watch.everywhere, cores.thread_core()
-        self._thread = threading.current_thread()
-        self.has_stepped = False
-        self._has_own_optimizer = self._suspects_copies = self._is_muted = False
+        #: Whether those of the other hosts do too, which FSDP's collectives need.
+        self._on_all_hosts = bool(watch.everywhere)
+        self.has_stepped = self._was_muted = False
+        self.optimizers = Optimizers()
+        self._dtensors: DTensorWatch | None = None
         #: Gives the x-axis. Without it, our values join the next row that is logged.
         self._trainer: Callable[[], Any] = lambda: None
-        self._holds: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._lone_gradients: list[tuple[str, Tensor, int]] = []
+        self._lone_gradients: list[tuple[_Named, int]] = []
+        self._scale = 1.0  # by which this step's gradients are too large
         self._to_hand_over: list[Callable[[], None]] = []
         self._data: dict[str, Any] = {}  # this step's row, which the gradients begin
 
@@ -108,43 +125,53 @@ class Watcher:
         if trainer is not None:
             self._trainer = weakref.ref(trainer)
 
+    def tell_other_ranks(self, count: Callable[[], int]) -> None:
+        """Say that this rank watches, once there is a process group. ``count`` numbers such calls."""
+        if self._dtensors is None and (model := self.model) is not None and self._kinds and torch.in_process_group():
+            name = f"{self._context.stage}/watch-{self.index}-{count()}"
+            self._dtensors = DTensorWatch(model, self._kinds, self._freq, name, self._is_muted)
+            steps.forget(self)  # so that it comes after that among the listeners
+
+    def listen(self, on: bool) -> None:
+        on = on and self.model is not None
+        if self._dtensors is not None:
+            (self._dtensors.listen if on else self._dtensors.leave)()
+        (steps.listen if on else steps.forget)(self)
+
     def stop(self) -> None:
         self._model = weakref.ref(nn.Module())
+        self.listen(False)
 
-    def has_missed_training(self) -> bool:
-        has_trained = self._suspects_copies or any(parameter.grad is not None for _, parameter in self._named())
-        return self.model is not None and has_trained and not self.has_stepped and not self._is_muted
+    def has_missed_training(self, explained: set[int]) -> bool:
+        """``explained`` has the ids of the optimizers that train some watched model."""
+        has_gradients = any(parameter.grad is not None for _, parameter in self._named())
+        has_trained = has_gradients or bool(self.optimizers.suspects - explained)
+        return self.model is not None and has_trained and not self.has_stepped and not self._was_muted
+
+    def warn_of_unheld_parameters(self) -> None:
+        if (
+            (model := self.model) is not None
+            and "gradients" in self._kinds
+            and (names := self.optimizers.unheld(model))
+        ):
+            self._cannot(
+                "unheld", f"the gradients of parameters such as {names[0]!r}, since no optimizer here holds them"
+            )
 
     # The optimizer's steps
 
+    def _is_muted(self) -> bool:
+        return (trainer := self._trainer()) is not None and lightning.mutes_loggers(trainer)
+
     def wants(self, optimizer: Optimizer) -> bool:
-        self._is_muted = (trainer := self._trainer()) is not None and lightning.mutes_loggers(trainer)
-        if self.model is None or self._is_muted:
+        self._was_muted = self._is_muted()
+        if (model := self.model) is None or self._was_muted:
             return False
-        if optimizer not in self._holds:
-            self._holds[optimizer] = not _ids(optimizer).isdisjoint(map(id, self.model.parameters()))
-            if self._holds[optimizer]:
-                self._has_own_optimizer = True
-                ownership.claim(self.model)
-        return self._holds[optimizer] or self._holds_copies(optimizer)
-
-    def _holds_copies(self, optimizer: Optimizer) -> bool:
-        """Whether the optimizer trains copies of the model's weights.
-
-        As with master weights in float32: it has as many values as the model, whose gradients no other has used. So has
-        the optimizer of any model of the same size, such as a sibling thread's copy.
-        """
-        if self._has_own_optimizer:
-            return False
-        if self.has_stepped:
-            return optimizer in self._steps
-        trained = [parameter for _, parameter in self._named() if parameter.requires_grad]
-        size = sum(parameter.numel() for group in optimizer.param_groups for parameter in group["params"])
-        matches = size == sum(parameter.numel() for parameter in trained)
-        may_train_here = self._thread in (threading.main_thread(), threading.current_thread())
-        has_gradients = any(parameter.grad is not None for parameter in trained)
-        self._suspects_copies |= matches and (may_train_here or has_gradients)
-        return matches and may_train_here and has_gradients
+        is_new = id(optimizer) not in self.optimizers.own
+        trains = self.optimizers.trains(optimizer, model, self.has_stepped)
+        if is_new and self.optimizers.holds(optimizer):
+            ownership.claim(model)
+        return trains
 
     def before_step(self, optimizer: Optimizer) -> Callable[[], None] | None:
         self._data = {}
@@ -155,6 +182,8 @@ class Watcher:
     def after_step(self, optimizer: Optimizer) -> None:
         self._steps[optimizer] = count = self._steps.get(optimizer, 0) + 1
         self.has_stepped = True
+        if count == 1 or count % self._freq == 0:  # it may have been given more since
+            self.optimizers.note_parameters(optimizer)
         if count == 1:
             self._safely(self._begin)
         if count % self._freq == 0 and self._kinds:
@@ -196,47 +225,82 @@ class Watcher:
         xla.wait_for_device()
         present = self._context.folder.read_all(notes.WATCHES.of(self.index).each)
         self._everywhere = len(present) == xla.runtime().local_device_count()
+        self._on_all_hosts = self._everywhere and not (cores.thread_core() or cores.ONLY_CORE).has_other_hosts
 
-    def _parameters(self) -> list[tuple[str, Tensor]]:
-        prefix = f"graph_{self.index}" if self.index else ""
-        visible: list[tuple[str, Tensor]] = []
+    def _parameters(self) -> list[_Named]:
+        """Return those that this class measures, and say why any other is left out."""
+        visible, parts = [], xla_fsdp.shards(self.model or nn.Module())
         may_miss_hosts = not self._everywhere and xla.is_spmd()
         for name, parameter in self._named():
-            if torch.is_sharded(parameter):
-                self._cannot("sharded", f"sharded parameters such as {name!r}: gathering them takes a collective")
+            shard = parts.get(id(parameter))
+            if parameter.is_complex():
+                self._cannot("complex", f"complex parameters such as {name!r}")
+            elif torch.is_dtensor(parameter):
+                continue
+            elif shard is not None and not shard.is_joined:
+                if self._on_all_hosts:
+                    visible.append(_Named(self._prefix + shard.name, parameter, shard))
+                elif self._everywhere is not None or max(self._steps.values(), default=0) > 1:  # else we may yet learn
+                    self._cannot("not all", _NOT_ALL.format(shard.name))
+            elif torch.is_sharded(parameter):
+                name = name if shard is None else shard.name
+                self._cannot(
+                    "sharded", f"parameters such as {name!r}, which FSDP 1 or DeepSpeed has flattened or cut up"
+                )
             elif may_miss_hosts and xla.holds(parameter):
                 self._cannot("spmd", _SPMD)
-            elif parameter.is_complex():
-                self._cannot("complex", f"complex parameters such as {name!r}")
             elif parameter.numel():
-                visible.append((prefix + name, parameter))
+                visible.append(_Named(self._prefix + name, parameter))
         return visible
+
+    @property
+    def _prefix(self) -> str:
+        return f"graph_{self.index}" if self.index else ""
 
     def _take_gradients(self, optimizer: Optimizer) -> None:
         """Measure the gradients as the optimizer gets them: reduced across cores, unscaled and clipped."""
-        ids, copies = _ids(optimizer), not self._holds[optimizer]
-        found = [(name, p.grad) for name, p in self._parameters() if (copies or id(p) in ids) and p.grad is not None]
+        ids, copies = set(map(id, steps.parameters_of(optimizer))), not self.optimizers.holds(optimizer)
+        held = [one for one in self._parameters() if copies or id(one.tensor) in ids]
+        found = [one._replace(tensor=one.tensor.grad) for one in held if one.tensor.grad is not None]
         if self._on_xla() and self._everywhere:
             self._summarize("gradients", found, optimizer)
         elif self._on_xla():
             # To touch one that was clipped in place, before the optimizer does, would reorder this core's graph alone.
-            self._lone_gradients = [(name, grad, torch.count_of_changes(grad)) for name, grad in found]
+            self._lone_gradients = [(one, torch.count_of_changes(one.tensor)) for one in found]
         elif self._context.writer() is not None:
             scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales by itself
-            self._data = _as_row("gradients", [(name, grad if scale is None else grad / scale) for name, grad in found])
+            self._scale = 1.0 if scale is None else float(scale)
+            self._data = _as_row("gradients", found, self._scale)
+
+    def _dtensors_row(self) -> dict[str, Any]:
+        row: dict[str, Any] = {}
+        names, part = [name for name, parameter in self._named() if torch.is_dtensor(parameter)], self._dtensors
+        if names and (part is None or not part.is_agreed):
+            self._cannot("not all", _NOT_ALL.format(names[0]))
+        if part is None:
+            return row
+        if part.fault is not None:
+            notices.log.error("Could not watch a step", exc_info=part.fault)
+            self._cannot("fault", f"this step's values, because of {part.fault!r}")
+        for name in part.unreduced:
+            self._cannot("unreduced", f"large gradients such as that of {name!r}, which the ranks have yet to add up")
+        found, part.found, part.fault = part.found, {}, None
+        for (kind, name), stats in found.items():
+            row.update(stats.divided_by(self._scale if kind == "gradients" else 1).as_row(kind, self._prefix + name))
+        return row
 
     def _log(self, optimizer: Optimizer) -> None:
         sink, trainer, data = self._context.writer(), self._trainer(), self._data
         parameters = self._parameters() if "parameters" in self._kinds else []
         taken, self._lone_gradients = self._lone_gradients, []
-        gradients = [(name, grad) for name, grad, count in taken if torch.count_of_changes(grad) == count]
+        gradients = [one for one, count in taken if torch.count_of_changes(one.tensor) == count]
         if len(gradients) < len(taken):
             self._cannot("gone", _GONE)
         if self._on_xla():
             self._summarize("gradients", gradients, optimizer)
             self._summarize("parameters", parameters, optimizer)
         elif sink is not None:
-            data.update(_as_row("parameters", parameters))
+            data.update(_as_row("parameters", parameters), **self._dtensors_row())
         when: dict[str, Any] = {"_timestamp": time.time()}
         if trainer is not None:
             when[step_key()] = lightning_metrics.logging_step(trainer)
@@ -256,12 +320,12 @@ class Watcher:
             recorder = self._context.recorder
             self._to_hand_over.append(lambda: recorder.after_rows(functools.partial(send, sink), rows=1))
 
-    def _summarize(self, kind: str, named: list[tuple[str, Tensor]], optimizer: Optimizer) -> None:
+    def _summarize(self, kind: str, named: list[_Named], optimizer: Optimizer) -> None:
         """Add the statistics of XLA tensors to this step's row, once they have been read."""
-        is_writer, data, names = self._context.writer() is not None, self._data, [name for name, _ in named]
+        is_writer, data, names = self._context.writer() is not None, self._data, [one.name for one in named]
         if not named or not (is_writer or self._everywhere):
             return
-        summary = Summary([tensor for _, tensor in named], on_every_core=bool(self._everywhere))
+        summary = Summary([one.tensor for one in named], bool(self._everywhere), [one.shard for one in named])
 
         def add_to_row() -> None:
             if summary.fault is not None:
@@ -277,15 +341,11 @@ class Watcher:
         self._to_hand_over.append(lambda: self._context.recorder.when_read(summary, keys, job, rows=0))
 
 
-def _as_row(kind: str, named: list[tuple[str, Tensor]]) -> dict[str, Any]:
+def _as_row(kind: str, named: list[_Named], scale: float = 1.0) -> dict[str, Any]:
     row: dict[str, Any] = {}
-    for (name, _), stats in zip(named, histogram.stats_of_all([tensor for _, tensor in named]), strict=True):
-        row.update(stats.as_row(kind, name))
+    for one, stats in zip(named, histogram.stats_of_all([one.tensor for one in named]), strict=True):
+        row.update(stats.divided_by(scale).as_row(kind, one.name))
     return row
-
-
-def _ids(optimizer: Optimizer) -> set[int]:
-    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
 def _graph(model: nn.Module) -> Any:

@@ -1,6 +1,7 @@
 """The models that one logger watches in this process, and how they travel with it."""
 
 import dataclasses
+import itertools
 import os
 from typing import Any
 
@@ -29,12 +30,19 @@ class WatchList:
         self._context = context
         self._watchers: list[Watcher] = []
         self._is_listening = False
+        self._told = itertools.count()
 
     def listen(self, on: bool) -> None:
         """Follow optimizer steps, or stop to. While the logger has no run, torch's optimizers are left alone."""
         self._is_listening = on
         for watcher in list(self._watchers):
-            (steps.listen if on else steps.forget)(watcher)
+            watcher.listen(on)
+
+    def tell_other_ranks(self) -> None:
+        """Enter the watches in the process group's store, if there is one by now."""
+        for watcher in self.of_this_core():
+            watcher.tell_other_ranks(self._told.__next__)
+            watcher.listen(self._is_listening)
 
     def of_this_core(self) -> list[Watcher]:
         """Return the calling core's watchers. PJRT threads share the list, and each has a copy of the model."""
@@ -58,6 +66,12 @@ class WatchList:
         is_known = everywhere or core is None or core.world == 1
         watch = Watch(KINDS[log], log_freq, log_graph, index, is_known or None)
         self._start(model, watch, os.getpid()).follow(trainer)
+        self.tell_other_ranks()
+
+    def add_on_every_core(self, model: nn.Module, log: str | None, log_freq: int) -> None:
+        """Do what ``watch_model`` asks for, unless the script watches the model itself."""
+        if log is not None and all(one.model is not lightning.unwrapped(model) for one in self.of_this_core()):
+            self.add(model, log, log_freq, log_graph=True, everywhere=True)
 
     def _start(self, model: nn.Module, watch: Watch, source: object) -> Watcher:
         self._watchers.append(watcher := Watcher(self._context, model, watch, source))
@@ -82,24 +96,26 @@ class WatchList:
         for watcher in self.of_this_core():
             if models is None or watcher.model in map(lightning.unwrapped, _as_list(models)):
                 watcher.stop()
-                steps.forget(watcher)
 
     def follow(self, trainer: Any, log: str | None, log_freq: int) -> None:
         """Plot against this Trainer's step. With ``log``, also watch its model, as every core will."""
-        model = trainer.lightning_module
-        if log is not None and all(watcher.model is not model for watcher in self.of_this_core()):
-            self.add(model, log, log_freq, log_graph=True, everywhere=True)
+        self.add_on_every_core(trainer.lightning_module, log, log_freq)
         for watcher in self.of_this_core():
             watcher.follow(trainer)
 
-    def warn_if_unused(self) -> None:
+    def warn_of_what_was_missed(self) -> None:
         mine = self.of_this_core()
-        if {one.index for one in mine if one.has_missed_training()} - {one.index for one in mine if one.has_stepped}:
+        explained = {optimizer for one in mine for optimizer in one.optimizers.own}
+        missed = {one.index for one in mine if one.has_missed_training(explained)}
+        if missed - {one.index for one in mine if one.has_stepped}:
             self._context.once(
                 "watch unused",
-                "watch() logged nothing for a model, since no torch optimizer that holds its parameters took a step. If"
-                " the optimizer holds copies of the weights, keep the model's own gradients until after its step.",
+                "watch() logged nothing for a model, since no torch optimizer that holds its parameters took a step. It"
+                " cannot follow one that holds a partition of the weights. If yours holds whole copies, keep the"
+                " model's own gradients until after its step.",
             )
+        for watcher in mine:
+            watcher.warn_of_unheld_parameters()
 
     def as_data(self, copy: object) -> list[tuple[nn.Module | None, dict[str, Any]]]:
         """Return the watches for a pickle. ``copy`` is what ``restore`` gave this logger, or None if it is no copy."""

@@ -24,6 +24,7 @@ class Core(NamedTuple):
     world: int | None  # None: not known, but there may be others
     local: int
     host: int
+    has_other_hosts: bool = False
 
 
 #: For a caller that is no core, wherever it counts as the only one.
@@ -52,7 +53,8 @@ def thread_core() -> Core | None:
 
 def _device_core() -> Core:
     runtime = xla.runtime()
-    return Core(runtime.global_ordinal(), runtime.global_device_count(), runtime.local_ordinal(), xla.host_index())
+    ordinal, world = runtime.global_ordinal(), runtime.global_device_count()
+    return Core(ordinal, world, runtime.local_ordinal(), xla.host_index(), world != runtime.local_device_count())
 
 
 def _inherit(thread: threading.Thread) -> None:
@@ -77,7 +79,11 @@ def process_core() -> Core | None:
     if torch.in_process_group():
         local = int(os.environ.get("LOCAL_RANK", index or 0))
         host = int(os.environ.get("NODE_RANK", os.environ.get("GROUP_RANK", 0)))
-        return Core(dist.get_rank(), dist.get_world_size(), local, host)
+        world = dist.get_world_size()
+        spans = (
+            os.environ.get("LOCAL_WORLD_SIZE", str(world)) != str(world) or os.environ.get("SLURM_NNODES", "1") != "1"
+        )
+        return Core(dist.get_rank(), world, local, host, spans)
     return None if index is None else Core(int(os.environ.get("RANK", index)), None, index, 0)
 
 
@@ -92,25 +98,22 @@ def xla_process_core() -> Core | None:
     if (runtime := xla.runtime()) is None or _forked_from_a_core:
         return None
     if runtime.is_spmd():  # every host has XLA ordinal 0
-        return Core(runtime.process_index(), runtime.process_count(), 0, runtime.process_index())
+        host, hosts = runtime.process_index(), runtime.process_count()
+        return Core(host, hosts, 0, host, hosts > 1)
     return _device_core() if xla.in_worker() and not python.in_child() else None
 
 
 def strategy_core(strategy: Any) -> Core:
     """The caller's core, once a Lightning strategy has set up its environment."""
-    place = (getattr(strategy, name, 0) for name in ("global_rank", "world_size", "local_rank", "node_rank"))
-    return thread_core() or xla_process_core() or Core(*place)
+    names = ("global_rank", "world_size", "local_rank", "node_rank", "num_nodes")
+    ordinal, world, local, host, hosts = (getattr(strategy, name, 0) for name in names)
+    return thread_core() or xla_process_core() or Core(ordinal, world, local, host, hosts > 1)
 
 
 def is_helper_process() -> bool:
     """Whether this is a DataLoader worker, or a process that a PJRT thread forked."""
     mark = getattr(threading.current_thread(), _MARK, None)
     return get_worker_info() is not None or (mark is not None and mark[1] != os.getpid())
-
-
-def on_several_hosts(core: Core) -> bool:
-    """Whether the job of this PJRT thread has other hosts."""
-    return core.world != xla.runtime().local_device_count()
 
 
 def thread_ordinal() -> int:

@@ -35,6 +35,6 @@ def may_have_peers() -> bool:
 def may_span_hosts(core: cores.Core | None) -> bool:
     """Whether the job may have other hosts, as seen by its rank 0."""
     if core is not None and cores.thread_core():
-        return cores.on_several_hosts(core)
+        return core.has_other_hosts
     sizes = ("GROUP_WORLD_SIZE", "SLURM_NNODES")
     return may_be_pod() or "NODE_RANK" in os.environ or any(os.environ.get(name, "1") != "1" for name in sizes)

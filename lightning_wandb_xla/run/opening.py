@@ -12,7 +12,7 @@ import wandb
 
 from lightning_wandb_xla.job import credentials
 from lightning_wandb_xla.job.handle import Details, Handle
-from lightning_wandb_xla.run import options, report
+from lightning_wandb_xla.run import options
 from lightning_wandb_xla.upstream import wandb_config, wandb_globals, wandb_run, wandb_service
 from lightning_wandb_xla.upstream.lightning_metrics import step_key
 
@@ -70,8 +70,6 @@ def create(init: dict[str, Any], service: str | None, axis: bool) -> wandb_run.R
     if not wandb_run.is_real(run):
         return run
     wandb_run.stop_console(run)  # only the current run gets it
-    if run.resumed and report.shows_failure(run):
-        report.show(run, [])
     if run.settings.sync_tensorboard:
         run.define_metric("*", step_metric="global_step")
     elif axis:

@@ -1,4 +1,4 @@
-"""How a run shows that the job has failed or stalled."""
+"""How a run shows that the job has failed, stalled or been preempted."""
 
 from pathlib import Path
 
@@ -22,6 +22,12 @@ def show(run: wandb_run.Run, failures: list[list[str]]) -> None:
 def shows_failure(run: wandb_run.Run) -> bool:
     """Whether a resumed run shows a failure. New tags replace its old ones, so only the summary may say so."""
     return TAG in (run.tags or ()) or str(run.summary.get(KEY)).startswith(("core ", "the launcher"))
+
+
+def mark_as_preempted(run: wandb_run.Run) -> None:
+    """Mark it, unless it is a sweep's trial: an agent stops those with SIGTERM, and W&B would queue them again."""
+    if not run.sweep_id:
+        run.mark_preempting()
 
 
 def show_stall(run: wandb_run.Run, verdict: str, reports: str) -> None:

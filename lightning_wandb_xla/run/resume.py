@@ -1,8 +1,10 @@
 """Our entry in a checkpoint, and how to read it back without running the file's code or loading its weights."""
 
+import contextlib
 import os
 import pickle
 import zipfile
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,10 +18,14 @@ KEY = "lightning_wandb_xla"
 ORIGIN = "origin_run"
 #: Later versions may add fields, and must keep ``id``, ``project`` and ``entity``.
 VERSION = 1
+_ENDINGS = (".ckpt", ".pt", ".pth", "")
 
 
-def entry(handle: Handle) -> dict[str, Any]:
-    return {"version": VERSION, "id": handle.id, "project": handle.project, "entity": handle.entity}
+def entry(handles: Iterable[Handle | None]) -> dict[str, Any]:
+    """Return what a checkpoint gets for the first of these runs: nothing if that is disabled, or does not exist."""
+    if (handle := next(iter(handles), None)) is None or handle.service is None:
+        return {}
+    return {KEY: {"version": VERSION, "id": handle.id, "project": handle.project, "entity": handle.entity}}
 
 
 def run_in(checkpoint: Any) -> dict[str, Any] | None:
@@ -33,8 +39,7 @@ def named_by(where: "str | os.PathLike[str]", init: dict[str, Any]) -> dict[str,
     if (file := _newest(fs, path)) is None:
         return {}
     try:
-        with fs.open(file, "rb") as stream:
-            run = run_in(_load(stream))
+        run = _run_in_file(fs, file)
     except Exception as error:
         raise ValueError(
             f"resume_from_checkpoint: {file} is corrupt, or is not a checkpoint ({error!r}). Remove it, or name"
@@ -53,6 +58,11 @@ def named_by(where: "str | os.PathLike[str]", init: dict[str, Any]) -> dict[str,
                 " Remove one of the two arguments."
             )
     return named
+
+
+def _run_in_file(fs: Any, file: str) -> dict[str, Any] | None:
+    with fs.open(file, "rb") as stream:
+        return run_in(_load(stream))
 
 
 def _load(stream: Any) -> Any:
@@ -75,13 +85,22 @@ def _newest(fs: Any, path: str) -> str | None:
     if fs.isfile(path):
         return path
 
-    def is_checkpoint(file: str) -> bool:
-        folder, name = os.path.split(file)
-        # A sharded checkpoint is a folder that keeps all but the weights in meta.pt.
-        return (name.endswith(".ckpt") and not name.startswith(".")) or (name == "meta.pt" and folder.endswith(".ckpt"))
+    named = [file for file in fs.find(path) if os.path.splitext(file)[1] in _ENDINGS]
+    files = [
+        file for file in named if not os.path.basename(file).startswith(".") and fs.exists(file)
+    ]  # a link may dangle
+    newest_first = sorted(files, key=lambda file: (fs.modified(file), file), reverse=True)
+    return next((file for file in newest_first if _is_checkpoint(fs, file)), None)
 
-    files = [file for file in fs.find(path) if is_checkpoint(file) and fs.exists(file)]  # a link may be dangling
-    return max(files, key=lambda file: (fs.modified(file), file), default=None)
+
+def _is_checkpoint(fs: Any, file: str) -> bool:
+    """Fabric gives its files no fixed ending, so another kind of file counts only if it names a run."""
+    # A sharded checkpoint is a folder that keeps all but the weights in meta.pt.
+    if file.endswith((".ckpt", ".ckpt/meta.pt")):
+        return True
+    with contextlib.suppress(Exception):
+        return _run_in_file(fs, file) is not None
+    return False
 
 
 class _InertClass(type):

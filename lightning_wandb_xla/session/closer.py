@@ -26,16 +26,23 @@ def on_core_exit(context: Context, error: BaseException | None) -> None:
     try:
         if error is not None and has_failed and is_the_jobs:
             with context.once.trying("report the failure"):
-                failures.post(context.folder, ordinal, error)
+                _note_failure(context, core, error)
         _drain_device_rows(context, has_failed)
     except RuntimeError as device_error:
-        failures.post(context.folder, ordinal, device_error)
+        _note_failure(context, core, device_error)
         raise
     finally:
         with context.once.trying("hand over the last rows"):
             _hand_over(context, core or ONLY_CORE, error)
         if ordinal is not None:
             context.depart(ordinal)
+
+
+def _note_failure(context: Context, core: cores.Core | None, error: BaseException) -> None:
+    ordinal = None if core is None else core.ordinal
+    cause = failures.cause_of(ordinal, error)
+    context.tickets.tell(core, cause)  # first, so that the run never shows an echo whose cause is known
+    failures.post(context.folder, ordinal, cause)
 
 
 def _drain_device_rows(context: Context, has_failed: bool) -> None:
@@ -51,7 +58,7 @@ def _drain_device_rows(context: Context, has_failed: bool) -> None:
 
 def _hand_over(context: Context, core: cores.Core, error: BaseException | None) -> None:
     if core.ordinal == 0 and context.connection is not None:
-        context.watches.warn_if_unused()
+        context.watches.warn_of_what_was_missed()
     context.features.each(lambda feature: feature.on_core_end(core, error))
     context.channel.flush()
     if not context.state.ends_here:
@@ -108,9 +115,7 @@ def _end(context: Context, exit_code: int | None, limit: float | None, is_for_go
         return context.apply(Event.END_WITHDRAWN, quietly=True)
     context.on_change(context)
     try:
-        if exit_code == 0:
-            failures.clear(context.folder)
-        code = state.exit_code(exit_code, has_failed=bool(failures.found(context.folder)))
+        code = _exit_code(context, exit_code)
         if connection is None and context.plan.options.has_companions:
             with context.once.trying("open this host's own run to end it"):
                 connection = opener.open_companion(context)
@@ -123,6 +128,18 @@ def _end(context: Context, exit_code: int | None, limit: float | None, is_for_go
     finally:
         context.renew_channel()
         context.apply(Event.ENDED if is_for_good else Event.SET_ASIDE)
+
+
+def _exit_code(context: Context, asked: int | None) -> int:
+    context.tickets.poll(context.core())
+    context.tickets.wait()
+    if asked == 0:
+        failures.clear(context.folder)
+    judged = failures.judge(context.folder)
+    code = state.exit_code(asked, has_failed=bool(judged.failures), is_cut_short=judged.is_cut_short)
+    if code == 0:
+        context.folder.remove(notes.EARLIER_FAILURE)
+    return code
 
 
 def _write_last_updates(context: Context) -> None:

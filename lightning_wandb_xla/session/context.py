@@ -7,7 +7,7 @@ A thread that takes several of our locks takes them in this order:
 3. ``Registry.lock``: the process's list of loggers; inside that, ``patching``'s
 4. ``Relay``'s; then ``Backlog._syncing``, ``Snapshot._computing`` and ``Backlog._sending``
 5. A feature's own
-6. Those that wait for no other: ``Context._changing``, ``Sender``'s, ``Losses``' and ``SharedFolder.lock``
+6. Those that wait for no other: ``Context._changing``, ``Sender``'s, ``Losses``', ``Tickets``' and the folder's
 
 All are re-entrant, since a signal handler may run while its thread holds one.
 """
@@ -18,11 +18,12 @@ from typing import Any, Protocol
 
 from lightning_wandb_xla.features.base import FeatureList
 from lightning_wandb_xla.features.channel import Channel
-from lightning_wandb_xla.job import failures
+from lightning_wandb_xla.job import failures, notes
 from lightning_wandb_xla.job.construction import Construction
 from lightning_wandb_xla.job.folder import SharedFolder
 from lightning_wandb_xla.job.handle import Details, Handle
 from lightning_wandb_xla.job.sharing import Directory
+from lightning_wandb_xla.job.tickets import Tickets
 from lightning_wandb_xla.metrics import watch
 from lightning_wandb_xla.metrics.watch_list import WatchList
 from lightning_wandb_xla.notices import Once
@@ -73,6 +74,7 @@ class Context:
     def _begin_in_process(self, path: str, inherited_run: Any) -> None:
         self.folder, self.once = SharedFolder(path), Once()
         self.directory = Directory(self.folder, run=inherited_run)
+        self.tickets = Tickets(self.folder, self.once)
         self.stand_in = stand_in.StandIn(self.source)
         #: None if the logger was constructed in another process.
         self.construction: Construction | None = None
@@ -131,6 +133,8 @@ class Context:
             self.joined.add(caller.ordinal)
             binding.bind()
             failures.arrive(self.folder, caller.ordinal)
+            if (core := self.core()) is not None and core.has_other_hosts:
+                self.folder.post(notes.OTHER_HOSTS)
             self.on_change(self)
         return role.role_of(caller)
 

@@ -3,17 +3,17 @@
 import atexit
 import functools
 import os
-import signal
 import sys
 from typing import Any
 
 from lightning_wandb_xla import deadline
-from lightning_wandb_xla.job import failures, folder, signals
+from lightning_wandb_xla.job import failures, folder, outcome, signals
+from lightning_wandb_xla.job.outcome import Cause
 from lightning_wandb_xla.ranks import cores
 from lightning_wandb_xla.run import ending
 from lightning_wandb_xla.session import closer, connecting, current, opener
 from lightning_wandb_xla.session.registry import registry
-from lightning_wandb_xla.session.state import Ender, Event
+from lightning_wandb_xla.session.state import TERMINATED, Ender, Event
 from lightning_wandb_xla.upstream import patches, python, wandb_service
 
 #: The most threads that ending a run needs, beside the one that finishes it.
@@ -53,9 +53,10 @@ def _before_wandbs_exit(original: Any, service: Any, *args: Any, **kwargs: Any) 
 
 
 def _at_exit() -> None:
-    is_interactive = hasattr(sys, "ps1")  # it keeps `last_value` from any earlier mistake
-    error = sys.exc_info()[1] or (None if is_interactive else getattr(sys, "last_value", None))
-    script_code = (0 if is_interactive else wandb_service.script_exit_code()) or int(failures.is_failure(error))
+    error = sys.exc_info()[1] or python.uncaught_error()
+    script_code = (0 if python.is_interactive() else wandb_service.script_exit_code()) or int(
+        failures.is_failure(error)
+    )
     latest = registry.latest()
     with signals.protected():
         for context in list(registry.active):
@@ -81,24 +82,34 @@ def _clean_up(exit_code: int, limit: float | None = None) -> None:
     folder.remove_all()
 
 
-def _flush_on_sigterm() -> None:
+def note_sigterm() -> None:
+    """Note that this process has got SIGTERM or SLURM's notice, from within a signal handler."""
+    signals.within_deadline(_note_sigterm)
+
+
+def _note_sigterm() -> None:
     for context in list(registry.active):
-        # Workers only flush: launchers also send them SIGTERM when a sibling has failed.
-        is_cut_short = context.state.ends_here and not context.state.is_superseded
-        if is_cut_short and not failures.any_raised(context.folder) and opener.open_if_created(context):
-            context.channel.call("mark the run as preempted", _mark_as_preempted)
+        core = context.core()
+        if connecting.is_setting_up(context):
+            cause = Cause(outcome.ERROR, f"{failures.name_of(core and core.ordinal)}: {connecting.STOPPED}")
+        else:
+            cause = Cause(outcome.SIGTERM if context.state.ends_here else outcome.WORKER_SIGTERM)
+        if not context.state.is_superseded:
+            context.tickets.tell(core, Cause(outcome.SIGTERM))  # one host may be preempted alone
+            failures.post_sigterm(context.folder, cause)
+
+
+def _flush_on_sigterm() -> None:
+    _note_sigterm()
+    for context in list(registry.active):
+        if context.state.ends_here and opener.open_if_created(context):
+            context.features.each(lambda feature: feature.on_sigterm())
         context.channel.flush()
-
-
-def _mark_as_preempted(run: Any) -> None:
-    """Mark it, unless it is a sweep's trial: an agent stops those with SIGTERM, and W&B would queue them again."""
-    if not run.sweep_id:
-        run.mark_preempting()
 
 
 def _finish_on_sigterm() -> None:
     """End all runs at the same time, so that one deadline covers them."""
-    code, tasks = 128 + signal.SIGTERM, []
+    code, tasks = TERMINATED, []
     for context in list(registry.active):
         if context.state.ends_here:
             finish = functools.partial(closer.finish_run, context, None if context.state.is_superseded else code)

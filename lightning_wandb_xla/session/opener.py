@@ -152,10 +152,16 @@ def _create(context: Context) -> Any:
         run_id = options.named_id(init) or secrets.token_hex(4)
         init = {"group": run_id, **init, "id": run_id}
     run = opening.create(init, service, wanted.axis)
+    _note_earlier_failure(context, run)
     # A service ends with the process that started it. So does a run whose launcher has gone.
     if not context.state.ends_here and (wandb_service.is_ours() or not folder.launcher_is_alive(context.key)):
         context.apply(Event.CLAIMED)
     return run
+
+
+def _note_earlier_failure(context: Context, run: Any) -> None:
+    if wandb_run.is_real(run) and run.resumed and report.shows_failure(run):
+        context.folder.post(notes.EARLIER_FAILURE, keep=False)
 
 
 def _attach(context: Context, handle: Handle) -> tuple[Any, str | None]:
@@ -193,6 +199,7 @@ def open_companion(context: Context, host: int | None = None) -> Connection | No
         run = opening.attach(handle := Handle(*found), None, init)
     elif host is not None and (main := context.learn_handle()) is not None:
         run = opening.create_companion(main, host, init, service, "per_core")
+        _note_earlier_failure(context, run)
         context.folder.post(notes.COMPANION, handle := Handle.of(run))
     else:
         return None

@@ -89,12 +89,12 @@ class Session:
 
     # What the training loop does
 
-    def join(self, core: Core | None = None, tell_all_hosts: bool = False) -> None:
+    def join(self, core: Core | None = None) -> None:
         """Begin to work as a core. Given a strategy's ``core``, every core must call it, and all agree on the run."""
         if core is None:
             stages.join_alone(self._context)
         else:
-            stages.join(self._context, core, tell_all_hosts)
+            stages.join(self._context, core)
 
     def progress(self, step: int | None = None) -> None:
         """Say that a batch has ended, or that training begins or goes on at ``step``."""

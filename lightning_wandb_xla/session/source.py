@@ -75,6 +75,10 @@ class RunSource:
     def once(self) -> Once:
         return self._context.once
 
+    @property
+    def stage(self) -> str:
+        return self._context.tickets.stage
+
     def core(self) -> Core | None:
         return self._context.core()
 

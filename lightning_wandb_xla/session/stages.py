@@ -1,6 +1,7 @@
 """What happens to a run as a stage (``fit``, ``test``, a Fabric launch) begins and ends."""
 
 import contextlib
+import secrets
 import threading
 from collections.abc import Iterator
 
@@ -114,11 +115,11 @@ def _begin(context: Context, has_workers: bool) -> None:
 def _end(context: Context, had_workers: bool, error: BaseException | None) -> None:
     if had_workers:
         if error is not None and failures.is_failure(error):
-            failures.post(context.folder, None, error)
+            failures.post(context.folder, None, failures.cause_of(None, error))
         if opener.open_if_created(context) is None and hosts.may_have_peers():
             context.apply(Event.OTHER_WRITES)
             context.buffer = Buffer()
-    elif error is not None and not context.joined and not failures.found(context.folder):
+    elif error is not None and not context.joined and not failures.has_ended_early(context.folder):
         closer.on_core_exit(context, error)  # it failed before it became a core
     context.features.each(lambda feature: feature.on_stage_end(had_workers))
 
@@ -165,14 +166,15 @@ def _start_features(context: Context) -> None:
         if other is not context and not other.uses:
             other.features.each(lambda feature: feature.on_core_switch())
     if not context.state.is_over:
+        context.watches.tell_other_ranks()
         context.features.each(lambda feature: feature.on_core_start(context.core() or ONLY_CORE))
 
 
-def join(context: Context, core: Core, tell_all_hosts: bool) -> None:
+def join(context: Context, core: Core) -> None:
     """Take the rank that a strategy gives. The writer opens the run, and every core learns of it or of its error."""
     if cores.thread_core() is None:
         _set_strategy_rank(context, core)
-    error, options = None, context.plan.options
+    error = None
     try:
         opener.open_for_writer(context)
     except Exception as caught:
@@ -180,12 +182,12 @@ def join(context: Context, core: Core, tell_all_hosts: bool) -> None:
     if error is None and context.state.is_over and context.state.mock is None and core.ordinal == 0:
         context.once("finished", "This logger's run has been finished, so it records nothing. Construct a new logger.")
     is_threaded = cores.thread_core() is not None
-    is_known = is_threaded and context.state.predates_workers and not cores.on_several_hosts(core)
+    is_known = is_threaded and context.state.predates_workers and not core.has_other_hosts
     if core.world != 1 and not is_known:  # even if the run has been finished, which the other ranks may not know
-        is_wanted = tell_all_hosts or options.per_core or options.monitors or not is_threaded
-        message = sharing.exchange(_message(context, core, is_wanted, error), core)
+        message = sharing.exchange(_message(context, core, error), core)
         if message.error and error is None:
             raise RuntimeError(f"Rank 0 could not open the W&B run: {message.error}")
+        context.tickets.stage = message.stage or context.tickets.stage
         if message.handle and core.ordinal != 0:
             _follow_writer(context, core, message)
     if error is not None:
@@ -212,12 +214,12 @@ def _become_standalone_job(context: Context, number: int) -> None:
     context.apply(Event.SPLIT_OFF)
 
 
-def _message(context: Context, core: Core, is_wanted: bool, error: Exception | None) -> Message:
+def _message(context: Context, core: Core, error: Exception | None) -> Message:
     if error is not None:
         return Message(error=failures.summary(error))
-    if core.ordinal != 0 or not is_wanted or (handle := context.learn_handle()) is None:
+    if core.ordinal != 0 or (handle := context.learn_handle()) is None:
         return Message()
-    return Message(handle, context.details(), str(context.folder.path), core.host)
+    return Message(handle, context.details(), str(context.folder.path), core.host, secrets.token_hex(4))
 
 
 def _follow_writer(context: Context, core: Core, message: Message) -> None:

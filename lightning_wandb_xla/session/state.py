@@ -29,6 +29,9 @@ from typing import Any, NamedTuple
 
 from lightning_wandb_xla.job.handle import Handle
 
+#: The exit code of a process that SIGTERM has ended.
+TERMINATED = 143
+
 
 class Phase(enum.Enum):
     NOT_CREATED, OPEN, ENDING, SET_ASIDE, FINISHED = range(5)
@@ -154,10 +157,13 @@ def after(state: State, event: Event, **news: Any) -> State:
     return state._replace(**{"phase": phases[state.phase], **news, **changes})
 
 
-def exit_code(asked: int | None, has_failed: bool) -> int:
-    """Return the run's exit code: the one that was asked for, or else 1 after a failure.
+def exit_code(asked: int | None, has_failed: bool, is_cut_short: bool = False) -> int:
+    """Return the run's exit code: the one that was asked for, or else 1 after a failure and 143 after preemption.
 
     ``asked`` is from ``finish(exit_code)``, or 143 after SIGTERM, or the script's own exit code if that is not 0.
     ``has_failed``: in the last stage, a core or the launcher raised or was killed, even if the script caught that.
+    ``is_cut_short``: that was only because of preemption.
     """
-    return int(has_failed) if asked is None else asked
+    if asked is not None:
+        return asked
+    return TERMINATED if is_cut_short and not has_failed else int(has_failed)

@@ -15,7 +15,7 @@ from lightning_wandb_xla.run import buffer, changes
 from lightning_wandb_xla.run.buffer import Call
 from lightning_wandb_xla.run.connection import Connection
 from lightning_wandb_xla.run.rows import Row
-from lightning_wandb_xla.session import opener
+from lightning_wandb_xla.session import artifacts, opener
 from lightning_wandb_xla.session.context import DEADLINE, Context
 from lightning_wandb_xla.session.role import Role
 from lightning_wandb_xla.session.state import Event, Phase
@@ -63,7 +63,9 @@ def call(context: Context, call: Call) -> Any:
     """Make any other call of the run's, and return its result."""
     with in_use(context):
         if (connection := opener.open_for_writer(context)) is None:
-            return _decline(context, call)
+            _decline(context, call)
+            is_look_up = call[0] == "use_artifact" and not context.state.is_over
+            return artifacts.look_up(context, *call[1], **call[2]) if is_look_up else None
         return buffer.perform(connection.run, call) if connection.run and not connection.is_dead else None
 
 

@@ -58,6 +58,10 @@ class Core:
         *results, self._token = xla_host_call.call(repr(collective), self._run_in_graph, index, inputs, outputs)
         return results
 
+    def begin_chain(self) -> None:
+        """Have the next collective depend on no earlier one."""
+        self._token = None
+
     def before_sync(self) -> None:
         self._token = None  # A sync computes every tensor that is alive, and a TPU skips a collective that is unused.
         self.raise_error()

@@ -131,6 +131,7 @@ class Emulator:
         xla_events.wait_without_the_gil()
         xla_collectives.substitute(self._collective)
         xla_events.around_sync(lambda device: self._tell(device, Core.before_sync))
+        xla_events.before_new_chain(lambda device: self._tell(device, Core.begin_chain))
         xla_events.after_read(lambda device: self._tell(device, Core.raise_error))
         if torchrun.started_the_cores():
             atexit.register(_leave_at_exit, self._start_core(self._next_address(), self._has_host_calls))

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_utilities.core.rank_zero import rank_zero_only
 
-from lightning_wandb_xla.upstream import patches, python
+from lightning_wandb_xla.upstream import patches, python, xla_fsdp
 
 # Rank
 
@@ -70,6 +70,10 @@ def is_ending_an_epoch() -> bool:
     return any(_is_within(module, function) for module, function in ends)
 
 
+def is_constructing_fabric() -> bool:
+    return _is_within("fabric.fabric", "__init__")
+
+
 def _is_within(module: str, function: str) -> bool:
     return any(one.f_code.co_name == function and python.module_of(one).endswith(module) for one in python.stack())
 
@@ -77,10 +81,11 @@ def _is_within(module: str, function: str) -> bool:
 def unwrapped(model: Any) -> Any:
     """The user's own module, if Fabric has wrapped it. Its parameters have the names that the user knows.
 
-    XLA's FSDP takes them out of that module, and then only the wrapper has any.
+    XLA's FSDP takes them out of that module, and then only its own wrapper has them all.
     """
-    is_wrapped = type(model).__name__ == "_FabricModule"
-    return model.module if is_wrapped and next(model.module.parameters(), None) is not None else model
+    if type(model).__name__ != "_FabricModule":
+        return model
+    return model._forward_module if xla_fsdp.is_wrapper(model._forward_module) else model.module
 
 
 def trainer_of(model: Any) -> Any:

@@ -39,6 +39,23 @@ CHECKPOINT = Patch(
     Scope.LOGGER,
     "on_save_checkpoint is skipped for weights-only checkpoints, which would not name their run.",
 )
+FABRIC_SAVE = Patch(FABRIC_LAUNCH.modules, "Fabric.save", Scope.LOGGER, "No hook lets a checkpoint name its run.")
+FABRIC_LOAD = Patch(FABRIC_LAUNCH.modules, "Fabric.load", Scope.LOGGER, "It would return our entry to the script.")
+FABRIC_SETUP = Patch(
+    FABRIC_LAUNCH.modules, "Fabric.setup_module", Scope.LOGGER, "Unlike setup, it tells no callback of the model."
+)
+SIGTERM_NOTICE = Patch(
+    _in(TRAINERS, "trainer.connectors.signal_connector"),
+    "_SignalConnector._sigterm_notifier_fn",
+    Scope.LOGGER,
+    "On several ranks it begins with a collective, which may fail or hang before our own handler is called.",
+)
+REQUEUE = Patch(
+    SIGTERM_NOTICE.modules,
+    "_SignalConnector._slurm_sigusr_handler_fn",
+    Scope.LOGGER,
+    "No hook says that the job is being requeued, and SLURM may then kill it with no SIGTERM that we hear.",
+)
 LOG_METRICS = Patch(
     _CONNECTOR,
     "_LoggerConnector.log_metrics",
@@ -167,6 +184,12 @@ CONNECTING = Patch(
     "init_process_group",
     Scope.RUN,
     "It waits for the other ranks in native code, where it hears no SIGTERM and does not say who is missing.",
+)
+DISCONNECTING = Patch(
+    ("torch.distributed",),
+    "destroy_process_group",
+    Scope.RUN,
+    "It takes the store away, and makes the other ranks fail, before an error in the script has reached us.",
 )
 
 # wandb

@@ -139,3 +139,12 @@ def forget_after_fork(objects: dict[Any, Any]) -> None:
         objects.clear()
 
     os.register_at_fork(after_in_child=forget)
+
+
+def is_interactive() -> bool:
+    return hasattr(sys, "ps1")
+
+
+def uncaught_error() -> BaseException | None:
+    """Return the exception that is ending the script. A prompt would keep that of any earlier mistake."""
+    return None if is_interactive() else getattr(sys, "last_value", None)

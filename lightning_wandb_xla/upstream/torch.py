@@ -37,9 +37,22 @@ def store_key(name: str) -> str:
     return f"lightning_wandb_xla/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
 
 
+def default_store() -> Any:
+    """Return the process group's store, or None. It is no collective, so a rank without our logger hangs no other."""
+    try:
+        return dist.distributed_c10d._get_default_store()
+    except (ValueError, KeyError):  # another thread may be destroying the group
+        return None
+
+
+def own_store() -> Any:
+    """Return a new connection to that store, or None. torch has had those since 2.8."""
+    store = default_store()
+    return store.clone() if hasattr(store, "clone") else None
+
+
 def _store(name: str) -> tuple[Any, str]:
-    # The store is no collective, so a rank that lacks our logger cannot hang the others.
-    return dist.distributed_c10d._get_default_store(), store_key(name)
+    return default_store(), store_key(name)
 
 
 def store_at(host: str, port: int) -> Any:
@@ -76,6 +89,11 @@ def is_sharded(parameter: torch.Tensor) -> bool:
     """Whether this process holds only a part of it: DTensor, FSDP, XLA FSDP, ZeRO-3 or Megatron."""
     marks = ("placements", "_is_flat_param", "_fsdp_flattened", "_is_sharded", "ds_id")
     return any(hasattr(parameter, mark) for mark in marks) or getattr(parameter, "tensor_model_parallel", False)
+
+
+def is_dtensor(tensor: Any) -> bool:
+    """XLA's own subclass does not count, since SPMD has other means. To import the class would take long."""
+    return hasattr(tensor, "placements") and not tensor.is_xla
 
 
 def has_compiled() -> bool:

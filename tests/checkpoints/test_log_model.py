@@ -120,6 +120,6 @@ def test_a_long_upload_does_not_hold_up_the_failure_report(online, here, monkeyp
         logger._session.checkpoint_saved("callback", [{"path": str(here / "late.ckpt")}], are_due=True)
         (here / "late.ckpt").touch()
         assert began.wait(60)
-        failures.post(logger._session._context.folder, 1, ValueError())
+        failures.post(logger._session._context.folder, 1, failures.cause_of(1, ValueError()))
         until(lambda: "failed" in online.runs[0].tags, 30)
         may_end.set()

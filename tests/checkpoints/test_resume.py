@@ -165,3 +165,45 @@ def test_any_good_checkpoint_is_read(here, is_zip, protocol):
     os.symlink("deleted.ckpt", "last.ckpt")
     assert resumed(".").version == "abc" and not Path("sprung").exists()
     assert resumed("last.ckpt").version is None
+
+
+# Fabric
+
+
+@pytest.mark.parametrize("name", ["last.ckpt", "step-1/model.pth", "step-1"])
+def test_a_fabric_script_serves_the_first_start_and_the_restart(online, name):
+    for attempt in range(2):
+        with XlaSafeWandbLogger(resume_from_checkpoint="saved") as logger:
+            fabric = common.L.Fabric(accelerator="cpu", devices=1, loggers=logger)
+            state = {"model": fabric.setup_module(torch.nn.Linear(2, 1)), "step": 0}
+            if attempt:
+                assert fabric.load(f"saved/{name}", state, strict=True, weights_only=True) == {}
+            fabric.log("tag", 100.0 * state["step"], state["step"])
+            state["step"] += 1
+            fabric.save(f"saved/{name}", state, filter={"model": lambda key, value: True})
+            assert list(state) == ["model", "step"]
+        torch.save(torch.ones(2), "saved/newer data.pt"), Path("saved/notes").write_text("newer too")
+    (run,) = online.runs
+    assert run.series("tag") == common.tags(2)
+    assert torch.load(f"saved/{name}", weights_only=True)["lightning_wandb_xla"] == {
+        **ENTRY,
+        **{"id": run.id, "project": run.project, "entity": run.entity},
+    }
+
+
+def test_a_bare_state_dict_and_another_fabrics_checkpoint_get_no_entry(here):
+    with XlaSafeWandbLogger() as logger:
+        fabric, model = common.L.Fabric(accelerator="cpu", devices=1, loggers=logger), torch.nn.Linear(2, 1)
+        for state in (model.state_dict(), dict(model.state_dict())):
+            fabric.save("bare.pt", state)
+            model.load_state_dict(torch.load("bare.pt"), strict=True)
+        common.L.Fabric(accelerator="cpu", devices=1).save("other.pt", {"model": model})
+    assert list(torch.load("other.pt")) == ["model"]
+
+
+@pytest.mark.xla
+@pytest.mark.slow
+def test_xla_fsdps_shards_name_the_run_on_each_hosts_own_disk(tmp_path, server):
+    for first_core in (0, 1):
+        Job(tmp_path, "sharded_on_xla.py", layout="1x1", hosts=2, first_core=first_core, env=server.env).wait()
+    assert [run.series("tag") for run in server.runs] == [common.tags(1) * 2]

@@ -47,9 +47,9 @@ def test_watch_is_exact_for_a_sharded_parameter(job):
         assert_matches_numpy(row, kind, "weight", tensor)
 
 
-def test_fsdp_logs_and_watch_says_why_it_does_not(job):
-    (warning,) = job.warnings
-    assert job.run("fsdp").series("tag") == common.tags(3) and "cannot see sharded parameters" in warning
+def test_fsdp_logs_and_is_watched_once_every_core_is_known_to(job):
+    run = job.run("fsdp")
+    assert run.series("tag") == common.tags(3) and len(run.series("gradients/weight")) == 2 and job.warnings == []
 
 
 def test_an_evaluation_loops_graphs_do_not_grow_with_its_batches(tmp_path):

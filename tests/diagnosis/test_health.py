@@ -113,7 +113,7 @@ def test_under_ddp(tmp_path):
     assert typical(job, "straggler", "slowest_core") == 1 and typical(job, "straggler", "step_time") > DELAY * 0.9
     assert values(job.run("straggler"), "compiles") == []
     assert log_of(job.run("failing"), 1).endswith("ValueError: only on core 1\n")
-    assert job.run("failing").summary["failure"] == "core 1: ValueError: only on core 1"
+    assert job.run("failing").summary["failure"].startswith("core 1: ValueError: only on core 1 (at unhealthy.py:")
 
 
 def test_a_log_reaches_the_run_if_the_writer_dies_while_saving_it(tmp_path):

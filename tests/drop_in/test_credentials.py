@@ -75,7 +75,7 @@ def test_a_key_is_written_nowhere(online, here, monkeypatch, route, eager):
     logger.finish()
     assert holders(online, here, logger._session._context.folder.path) == []
     (run,) = online.runs
-    assert run.config["word"] == "key" and run.summary["failure"].endswith("could not log in with <hidden>")
+    assert run.config["word"] == "key" and "could not log in with <hidden> (at " in run.summary["failure"]
     assert torch.load("with-logger.ckpt", weights_only=False)["hyper_parameters"]["run_logger"].version == run.id
 
 

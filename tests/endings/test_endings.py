@@ -129,6 +129,7 @@ def test_sigterm_with_the_default_action(tmp_path, server, setup, layout, cores,
     until(lambda: not job.processes(), sent + 30 - time.monotonic())
     (run,) = server.runs
     assert run.preempted and run.exit_code == 143 and run.series("tag") == common.tags(2) and len(run.artifacts) == 1
+    assert (run.tags, run.summary.get("failure")) == ([], None)
 
 
 def test_a_trial_that_its_agent_stops_is_not_marked_for_another_try(tmp_path, server):
@@ -148,7 +149,7 @@ def test_sigterm_leaves_lightnings_graceful_stop_alone(tmp_path):
     job.tell("go")
     run = job.wait().run()
     assert (tmp_path / "rescue/on_exception.ckpt").is_file()
-    assert run.preempted and run.exit_code == 1 and run.series("tag") == common.tags(3)
+    assert (run.preempted, run.exit_code, run.tags) == (True, 143, []) and run.series("tag") == common.tags(3)
 
 
 @pytest.mark.xla

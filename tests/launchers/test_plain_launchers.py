@@ -56,7 +56,7 @@ def test_a_model_that_two_threads_share_is_named_with_its_cure(on_xla):
 @pytest.mark.slow
 def test_a_caught_failure_of_a_core_that_never_logged_fails_the_run(on_xla):
     run = on_xla.run("failing")
-    assert run.exit_code == 1 and run.summary["failure"] == "core 1: ValueError: boom"
+    assert run.exit_code == 1 and run.summary["failure"].startswith("core 1: ValueError: boom (at plain_launchers.py:")
 
 
 def test_a_logger_whose_run_cannot_be_reached_says_so_at_once(tmp_path, here, monkeypatch):

@@ -21,20 +21,24 @@ def die(folder, ordinal):
         folder.post(f"running-{ordinal}", process.pid)
 
 
+def post(folder, ordinal, error):
+    failures.post(folder, ordinal, failures.cause_of(ordinal, error))
+
+
 def lines(folder):
-    return [line for line, _ in failures.found(folder)]
+    return [cause.line for cause in failures.found(folder)]
 
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
 def test_the_core_that_raised_first_is_first(folder, order):
     for ordinal in order:
-        failures.post(folder, ordinal, ValueError("boom"))
+        post(folder, ordinal, ValueError("boom"))
     assert lines(folder) == [f"core {ordinal}: ValueError: boom" for ordinal in order]
 
 
 def test_a_core_that_died_first_is_first(folder):
     die(folder, 1)
-    failures.post(folder, 0, RuntimeError("closed by peer"))
+    post(folder, 0, RuntimeError("closed by peer"))
     die(folder, 2)
     assert lines(folder) == [
         "core 1: its process died",
@@ -44,13 +48,13 @@ def test_a_core_that_died_first_is_first(folder):
 
 
 def test_how_a_failed_core_exits_does_not_replace_its_error(folder):
-    failures.post(folder, 1, ValueError("boom"))
-    failures.post(folder, 0, RuntimeError("closed by peer"))
-    failures.post(folder, 1, SystemExit(1))
+    post(folder, 1, ValueError("boom"))
+    post(folder, 0, RuntimeError("closed by peer"))
+    post(folder, 1, SystemExit(1))
     assert lines(folder) == ["core 1: ValueError: boom", "core 0: RuntimeError: closed by peer"]
 
 
 def test_the_error_that_ends_the_script_replaces_one_that_it_caught(folder):
-    failures.post(folder, None, ValueError("caught"))
-    failures.post(folder, None, ValueError("not caught"))
+    post(folder, None, ValueError("caught"))
+    post(folder, None, ValueError("not caught"))
     assert lines(folder) == ["the launcher: ValueError: not caught"]

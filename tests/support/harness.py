@@ -1,12 +1,15 @@
 """Starts the tests' job scripts as real processes, and collects what they leave behind."""
 
+import atexit
 import contextlib
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from pathlib import Path
@@ -158,3 +161,15 @@ class Job:
 
 def without_times(history):
     return [{key: value for key, value in row.items() if key not in ("_timestamp", "_runtime")} for row in history]
+
+
+def two_nodes(folder, script, *args, ranks=1, env=None):
+    """Start the script under real torchrun on two nodes, with so many ``ranks`` each. They share no folder."""
+    port, jobs = free_port(), []
+    for node in range(2):
+        torchrun = ["-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}", f"--nproc-per-node={ranks}"]
+        torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
+        own = tempfile.mkdtemp(prefix="node")  # a socket's path has to be short
+        atexit.register(shutil.rmtree, own, ignore_errors=True)
+        jobs.append(Job(Path(folder, str(node)), script, *args, prefix=torchrun, env={**(env or {}), "TMPDIR": own}))
+    return jobs

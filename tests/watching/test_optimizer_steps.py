@@ -125,8 +125,12 @@ def test_a_step_that_raised_does_not_hide_the_next(here):
 
 @pytest.mark.parametrize(
     ("make", "after"),
-    [(OPTIMIZERS["copies"], lambda model: model.zero_grad()), (lambda model: torch.optim.SGD([torch.zeros(1)]), id)],
-    ids=["gradients moved to the copies", "no optimizer"],
+    [
+        (OPTIMIZERS["copies"], lambda model: model.zero_grad()),
+        (lambda model: torch.optim.SGD([torch.zeros(1)]), id),
+        (lambda model: torch.optim.SGD([torch.nn.Parameter(torch.zeros(3))]), lambda model: model.zero_grad()),
+    ],
+    ids=["gradients moved to the copies", "no optimizer", "a flat partition"],
 )
 def test_a_watch_that_sees_no_step_says_so(here, make, after):
     with pytest.warns(LoggingWarning, match="watch.. logged nothing for a model"):
@@ -158,3 +162,19 @@ def test_a_compiled_step_stays_one_graph_and_is_watched(here):
     step = torch.compile(lambda optimizer: optimizer.step(), backend=counter)
     assert watched_steps(lambda model: torch.optim.Adam(model.parameters()), lambda one, loss: step(one)) == [1, 3, 5]
     assert counter.frame_count == 1
+
+
+def test_an_optimizer_that_holds_some_of_the_parameters_says_which_it_lacks(here):
+    with pytest.warns(LoggingWarning, match="gradients of parameters such as 'weight', since no optimizer") as caught:
+        assert watched_steps(lambda model: torch.optim.SGD([model.bias])) == [1, 3, 5]
+    assert len(caught) == 1
+
+
+def test_two_optimizers_that_share_a_model_and_a_second_model_that_waits_its_turn_get_no_warning(here):
+    model = torch.nn.Linear(4, 1)
+    with XlaSafeWandbLogger() as logger:
+        logger.watch(model, log_freq=1), logger.watch(idle := torch.nn.Linear(2, 1))
+        model(torch.ones(4)).sum().backward()
+        for optimizer in [torch.optim.SGD([parameter]) for parameter in model.parameters()]:
+            optimizer.step()
+    assert {"gradients_norm/weight", "gradients_norm/bias"} <= read_run(here).summary.keys() and idle

@@ -136,3 +136,23 @@ def test_ddp_and_sharded_parameters(tmp_path, setup):
     assert run.series("gradients_norm/whole.weight") == [(0, pytest.approx(1.5))]  # the mean of 1 and 2
     assert not [key for key in run.summary if "sharded" in key]
     assert job.output.count("watch() cannot see sharded parameters such as 'sharded.weight'") == 1
+
+
+@pytest.mark.parametrize("together", [True, False], ids=["setup", "setup_module"])
+def test_watch_model_under_fabric(here, together):
+    with XlaSafeWandbLogger(watch_model="gradients", watch_log_freq=2) as logger:
+        fabric = L.Fabric(accelerator="cpu", devices=1, loggers=logger)
+        for model in (nn.Linear(4, 1), nn.Linear(4, 1)):
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            loop(logger, *(fabric.setup(model, optimizer) if together else (fabric.setup_module(model), optimizer)))
+    run = read_run(here)
+    assert [[step for step, _ in run.series(f"gradients/{name}")] for name in ("weight", "graph_1weight")] == [[1], [1]]
+
+
+def test_scaled_gradients_are_measured_where_they_are(here, monkeypatch):
+    model, measured, measure = nn.Linear(4, 1), [], histogram.stats_of_all
+    monkeypatch.setattr(histogram, "stats_of_all", lambda tensors: measured.extend(tensors) or measure(tensors))
+    with XlaSafeWandbLogger() as logger:
+        logger.watch(model, log_freq=1)
+        loop(logger, model, torch.optim.Adam(model.parameters(), fused=True), 1, torch.amp.GradScaler("cpu"))
+    assert list(map(id, measured)) == [id(parameter.grad) for parameter in model.parameters()]

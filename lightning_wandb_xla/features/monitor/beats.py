@@ -66,10 +66,19 @@ def read(folder: Path) -> list[Beat]:
     """Return the beats of the processes that are alive, by ordinal."""
     beats = []
     with contextlib.suppress(OSError):
-        for name in (name for name in os.listdir(folder) if name.startswith(notes.BEAT.each)):
-            with contextlib.suppress(OSError, struct.error):
-                beats.append(Beat(*_LAYOUT.unpack((folder / name).read_bytes())))
-    return sorted(beat for beat in beats if is_alive(beat.pid))
+        beats = [_read_one(folder / name) for name in os.listdir(folder) if name.startswith(notes.BEAT.each)]
+    return sorted(beat for beat in beats if beat is not None and is_alive(beat.pid))
+
+
+def of_core(folder: Path, ordinal: int) -> Beat | None:
+    return _read_one(folder / notes.BEAT.of(ordinal))
+
+
+def _read_one(file: Path) -> Beat | None:
+    try:
+        return Beat(*_LAYOUT.unpack(file.read_bytes()))
+    except (OSError, struct.error):
+        return None
 
 
 def of_cores(folder: Path) -> list[Beat]:

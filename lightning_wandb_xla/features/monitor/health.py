@@ -3,7 +3,8 @@
 import time
 
 from lightning_wandb_xla.features.channel import Channel
-from lightning_wandb_xla.features.monitor import beats
+from lightning_wandb_xla.features.monitor import beats, remote
+from lightning_wandb_xla.job import notes
 from lightning_wandb_xla.ranks import cores
 from lightning_wandb_xla.upstream import xla, xla_counters
 
@@ -65,7 +66,13 @@ class Health:
         return {f"health/{name}": value for name, value in values.items() if value is not None}
 
     def _slowest_core(self) -> dict[str, int | None]:
-        return {"slowest_core": beats.slowest(beats.of_cores(self._channel.folder.path))}
+        channel, here = self._channel, beats.of_cores(self._channel.folder.path)
+        if channel.is_companion or not channel.folder.has(notes.OTHER_HOSTS):
+            return {"slowest_core": beats.slowest(here)}
+        if not channel.knows_all_hosts:
+            return {"slowest_core_on_host": beats.slowest(here)}
+        heard = [beat for beat in here + remote.beats(channel.folder) if beat.lead_time >= 0]
+        return {"slowest_core": beats.slowest(heard) if here and len(heard) == here[0].world else None}
 
     def _reads_a_step(self) -> float | None:
         if xla.runtime() is None or not (steps := self._steps - self._steps_at_count):

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_wandb_xla import deadline
-from lightning_wandb_xla.features.monitor import beats, stacks, verdict
+from lightning_wandb_xla.features.monitor import beats, remote, stacks, verdict
 from lightning_wandb_xla.features.monitor.pauses import Pauses
 from lightning_wandb_xla.features.monitor.verdict import Sighting
 from lightning_wandb_xla.job import credentials, notes
@@ -81,7 +81,7 @@ class _Watchdog:
             time.sleep(TICK)
 
     def _ask(self, found: list[beats.Beat]) -> list[Sighting]:
-        return stacks.ask(self._folder, found)
+        return sorted([*stacks.ask(self._folder, found), *remote.sightings(self._folder)], key=lambda one: one.ordinal)
 
     def _report(self, idle: float, cores: list[Sighting], world: int) -> None:
         when = f"No step had ended for {idle:.0f} s at {time.strftime('%Y-%m-%d %H:%M:%S %Z')}."
@@ -93,6 +93,10 @@ class _Watchdog:
         reports = [text, *(self._folder.read(notes.STALLS) or [])][:KEPT_REPORTS]
         self._folder.post(notes.STALLS, reports, keep=False)
         say(f"Stalled: {first_line}. {when}")
+        # The main run has this host's stacks, unless native code has kept a process from sending its own.
+        is_told = self._folder.has(notes.LINKED) and not self._folder.has(notes.RUN)
+        if is_told and all(core.frozen_in is None for core in cores):
+            return
         task = deadline.start(lambda: self._show(first_line, "\n\n".join(reports)))
         if deadline.wait(task, DEADLINE):
             task.result()

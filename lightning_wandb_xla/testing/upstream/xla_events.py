@@ -26,6 +26,17 @@ def around_sync(before: Callable[[int], None], after: Callable[[int], None] = la
     replace(native(), "_xla_step_marker", sync)
 
 
+def before_new_chain(hook: Callable[[int], None]) -> None:
+    """Call the hook, with the index of the device, when the token that orders its collectives is dropped."""
+
+    def set_token(original: Any, device: str, token: Any) -> None:
+        if token is None:
+            hook(torch.device(device).index)
+        original(device, token)
+
+    replace(native(), "_set_all_reduce_token", set_token)
+
+
 @functools.cache
 def wait_without_the_gil() -> None:
     """Have a compiled step wait for the device's lock without the GIL, which the graph that holds the lock needs."""

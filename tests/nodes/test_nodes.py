@@ -1,0 +1,137 @@
+"""The main run of a job on two nodes, which real torchrun starts."""
+
+import os
+import re
+import signal
+
+import common
+import pytest
+from harness import Job, free_port, two_nodes, until
+from test_findings import findings, line_of
+from test_stalls import alerts
+
+slow = pytest.mark.slow
+CAUSE = f"ValueError: the planted cause (at {line_of('on_two_nodes.py', 'raise')})"
+
+
+def test_the_main_run_knows_the_other_nodes_slowness_stall_nan_and_error(tmp_path):
+    first, second = two_nodes(tmp_path, "on_two_nodes.py", "function", "everything")
+    second.await_note("paused")
+    pattern = (
+        r"Stalled: (core 1 is behind: it is at step 6, in common.py:\d+; core 0 waits in a collective.*)\. No step"
+    )
+    verdict = until(lambda: re.search(pattern, first.output), 60)[1]
+    second.tell("go")
+    main, other = first.wait(1).run(), second.wait(1).run()
+    assert main.summary["failure"] == f"core 1: {CAUSE}" and main.exit_code == 1
+    assert "\x1b" not in (text := (main.path / "files/failure.txt").read_text()) and "core 0: RuntimeError" in text
+    assert {rank for _, rank in main.series("health/slowest_core")[1:]} == {1}
+    (finding,) = findings(main)
+    assert "was nan at step 7, and rank 1 had it first. " in finding
+    assert {verdict, finding} <= set(alerts(main)) and alerts(other) == []
+
+
+@slow
+@pytest.mark.parametrize(("way", "ranks"), [("trainer", 2), ("finally", 1), ("plain", 1)])
+def test_the_first_real_error_needs_no_option(tmp_path, way, ranks):
+    first, second = (job.wait(1) for job in two_nodes(tmp_path, "on_two_nodes.py", way, "raise", ranks=ranks))
+    run = first.run()
+    assert (run.summary["failure"], run.preempted) == (f"core {2 * ranks - 1}: {CAUSE}", False)
+    assert run.series("tag") == common.tags(8) and second.runs == []
+
+
+@slow
+def test_a_node_that_could_say_nothing_is_pointed_to(tmp_path):
+    first, _ = (job.wait(1) for job in two_nodes(tmp_path, "on_two_nodes.py", "function", "kill"))
+    assert re.match(
+        r"(?s)core 0: RuntimeError.*may only echo a failure on another host", first.run().summary["failure"]
+    )
+
+
+@slow
+@pytest.mark.parametrize("way", ["trainer", "finally"])
+def test_a_healthy_job_gets_no_word(tmp_path, way):
+    jobs = [job.wait() for job in two_nodes(tmp_path, "on_two_nodes.py", way, "none")]
+    assert [(job.warnings, job.run().tags, job.run().exit_code) for job in jobs] == [([], [], 0)] * 2
+    assert not any("c10d" in job.output and "recv" in job.output for job in jobs)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("way", "nodes"), [("function", "01"), ("function", "1"), ("function", "0"), ("trainer", "01")]
+)
+def test_sigterm_to_any_node_is_preemption_on_every_hosts_run(tmp_path, way, nodes):
+    jobs = two_nodes(tmp_path, "on_two_nodes.py", way, "pause")
+    pids = [job.await_note("paused")[0]["pid"] for job in jobs]
+    for node in map(int, nodes):
+        os.kill(pids[node], signal.SIGTERM)
+    for node in map(int, nodes):
+        until(lambda node=node: "Received SIGTERM" in jobs[0].output or pids[node] not in ids(jobs[node]))
+    for job in jobs:
+        job.tell("go")
+    for run in (job.wait(None).run() for job in jobs):
+        assert (run.preempted, run.tags, run.summary.get("failure")) == (True, [], None) and run.exit_code
+
+
+def ids(job):
+    return [process.pid for process in job.processes()]
+
+
+@slow
+@pytest.mark.parametrize("when", ["before", "while"])
+def test_a_restart_that_dies_in_its_set_up_is_a_failure(tmp_path, server, when):
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--max-restarts", 1, "--master-port", free_port()]
+    Job(tmp_path, "restarted.py", when, prefix=torchrun, env=server.env).wait(1)
+    (run,) = server.runs
+    assert (run.tags, run.exit_code, run.preempted) == (["failed"], 143, False)
+    assert "SIGTERM before all ranks had connected" in run.summary["failure"]
+
+
+def test_a_resumed_run_has_recovered_only_once_it_trains_or_ends_well(tmp_path, server):
+    def start(*arguments, code):
+        Job(tmp_path, "fit.py", "--logger", '{"id": "job"}', "--no-early-row", *arguments, env=server.env).wait(code)
+        return server.runs[0].tags, server.runs[0].exit_code
+
+    assert start("--fault", "raise", code=1) == (["failed"], 1)
+    script = "import sys, lightning_wandb_xla as x; x.XlaSafeWandbLogger(id='job'); sys.exit(3)"
+    Job(tmp_path, script, prefix=["-c"], env=server.env).wait(3)
+    assert (server.runs[0].tags, server.runs[0].exit_code) == (["failed"], 3)
+    assert start("--fault", "exit", code=3) == (["recovered"], 3)
+
+
+def test_a_slurm_requeue_is_preemption(tmp_path, server):
+    (scontrol := tmp_path / "scontrol").write_text("#!/bin/sh\ntouch requeued")
+    scontrol.chmod(0o700)
+    slurm = {"NTASKS": "1", "PROCID": "0", "LOCALID": "0", "NODEID": "0", "JOB_NAME": "job", "JOB_ID": "7"}
+    env = {f"SLURM_{name}": value for name, value in slurm.items()} | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    job = Job(tmp_path, "fit.py", "--fault", "pause", env=server.env | env)
+    job.await_note("paused")
+    job.process.send_signal(signal.SIGUSR1)
+    until(lambda: (tmp_path / "requeued").exists() and server.runs[0].preempted)
+    job.process.terminate()
+    until(lambda: "Bypassing SIGTERM" in job.output)
+    job.tell("go")
+    job.wait()
+    assert [(run.tags, run.exit_code, run.summary.get("failure")) for run in server.runs] == [([], 143, None)]
+
+
+@slow
+@pytest.mark.xla
+def test_on_a_pod_the_main_run_says_no_more_than_it_knows(tmp_path):
+    arguments = ["--setup", "tpu", "--fault", "raise", "--core", 1, "--logger", '{"health": true}']
+    job = Job(tmp_path, "fit.py", *arguments, layout="1x1", hosts=2).wait(1)
+    main, other = job.run("host0"), job.run("host1")
+    assert "may only echo a failure on another host" in main.summary["failure"]
+    assert re.fullmatch(r"core 1: ValueError: boom \(at fit.py:\d+\)", other.summary["failure"])
+    assert "health/slowest_core" not in main.summary and main.summary["health/slowest_core_on_host"] == 0
+
+
+@slow
+@pytest.mark.xla
+def test_sigterm_to_a_whole_pod_is_preemption_on_every_hosts_run(tmp_path, server):
+    arguments = ["--setup", "tpu", "--fault", "pause", "--logger", '{"per_core": true}']
+    job = Job(tmp_path, "fit.py", *arguments, layout="2x1", hosts=2, env=server.env)
+    job.await_note("paused", 4)
+    os.killpg(job.process.pid, signal.SIGTERM)
+    until(lambda: [run.exit_code for run in server.runs] == [143, 143], 60)
+    assert [(run.preempted, run.tags, run.summary.get("failure")) for run in server.runs] == [(True, [], None)] * 2

@@ -1,0 +1,88 @@
+"""``watch`` of sharded models, against the whole tensors."""
+
+import common
+import pytest
+import torch
+from harness import Job
+from histogram_cases import assert_matches_numpy
+from test_health import said
+
+from lightning_wandb_xla.metrics import histogram
+
+WAYS = ["fsdp", "hybrid", "tensor", "both"]
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return Job(tmp_path_factory.mktemp("job"), "watched_shards.py", *WAYS, "one rank", "leaving", "fault").wait()
+
+
+def each(kinds):
+    return [(kind, name, tensor) for kind, named in kinds.items() for name, tensor in named.items()]
+
+
+def watched(run):
+    return {key for key in run.summary if key.startswith(("gradients_norm/", "parameters_norm/"))}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_dtensors_have_the_statistics_of_the_whole_tensors(job, way):
+    rows, seen = job.run(way).history, torch.load(job.folder / f"{way}.pt")
+    assert len(rows) == len(seen) == 3 and said(job, way) == []
+    for row, kinds in zip(rows, seen, strict=True):
+        for kind, name, tensor in each(kinds):
+            assert_matches_numpy(row, kind, name, tensor)
+            assert row[f"{kind}/{name}"] == histogram.stats(tensor).as_row(kind, name)[f"{kind}/{name}"]
+    assert rows[2]["gradients_nonfinite/0.weight"] == (2 if way == "fsdp" else 0)
+
+
+@pytest.mark.parametrize(
+    ("way", "steps", "warning"),
+    [("one rank", [], "on every rank"), ("leaving", [0], "on every rank"), ("fault", [0, 2], "another rank could not")],
+)
+def test_no_rank_is_left_alone_in_a_collective(job, way, steps, warning):
+    run, (text,) = job.run(way), said(job, way)
+    assert [step for step, _ in run.series("gradients_norm/0.weight")] == steps
+    assert run.series("tag") == common.tags(3) and warning in text
+
+
+def assert_like_the_whole_model(job, way, first_step):
+    run, seen = job.run(way), torch.load(job.folder / "whole.pt")
+    assert run.series("tag") == common.tags(4) and len(watched(run)) == 8 and said(job, way) == []
+    rows = [row for row in run.history if "gradients/0.weight" in row]
+    for row, kinds in zip(rows, seen[first_step:], strict=True):
+        for kind, name, tensor in each(kinds):
+            ours, theirs = row[f"{kind}/{name}"], histogram.stats(tensor).as_row(kind, name)[f"{kind}/{name}"]
+            assert (sum(ours["values"]), row[f"{kind}_nonfinite/{name}"]) == (tensor.numel(), 0)
+            # The two models round differently, so a value at a bin's edge may be in the next.
+            assert sum(abs(a - b) for a, b in zip(ours["values"], theirs["values"], strict=True)) <= 2
+            assert ours["bins"] == pytest.approx(theirs["bins"], rel=1e-3, abs=1e-4)
+            assert row[f"{kind}_norm/{name}"] == pytest.approx(tensor.norm().item(), rel=1e-4)
+
+
+@pytest.mark.xla
+def test_xla_fsdps_padded_parts_have_the_statistics_of_a_whole_copy(tmp_path):
+    job = Job(tmp_path, "watched_xla_shards.py", "flat", layout="2x1").wait()
+    assert_like_the_whole_model(job, "flat", 0)
+    counts = {(note["pid"], note["count"]) for note in job.notes("compiles") if note["step"] >= 2}
+    assert len(counts) == 2  # each process has stopped compiling
+
+
+@pytest.mark.xla
+@pytest.mark.slow
+def test_xla_fsdps_other_ways_on_threads(tmp_path):
+    job = Job(tmp_path, "watched_xla_shards.py", "rows", "each core", "one core", "joined", layout="2x2").wait()
+    assert_like_the_whole_model(job, "rows", 0)
+    assert_like_the_whole_model(job, "each core", 1)
+    for way, warning in (("one core", "on every rank"), ("joined", "has flattened")):
+        (text,) = said(job, way)
+        assert warning in text and job.run(way).series("tag") == common.tags(4) and not watched(job.run(way))
+
+
+@pytest.mark.xla
+@pytest.mark.slow
+def test_on_a_pod_xla_fsdp_needs_watch_model(tmp_path):
+    job = Job(tmp_path, "watched_xla_shards.py", "flat", "each core", layout="1x1", hosts=2).wait()
+    (warning,) = job.warnings
+    assert "which a TPU pod needs" in warning and not watched(job.run("host0/each core"))
+    assert len(watched(job.run("host0/flat"))) == 8
