@@ -18,7 +18,12 @@ $(VENV)/installed: setup.cfg
 	$(BIN)/pip install --quiet --editable '.[xla,test]'
 	touch $@
 
-demo: $(VENV)/installed
+$(VENV)/installed-for-demo: setup.cfg
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[xla]' matplotlib
+	touch $@
+
+demo: $(VENV)/installed-for-demo
 	rm -rf build/demo && mkdir -p build/demo
 	cd build/demo && $(BIN)/python -m lightning_wandb_xla emulate --layout v3-8 ../../examples/train.py
 	$(BIN)/python examples/show_run.py build/demo --picture build/demo/demo.png

@@ -59,6 +59,9 @@ def ratios(turns, scripts):
         base = times(turns, script if len(times(turns, script, "none")) else "plain", "none")
         for kind in (kind for kind in ("stock", "ours") if len(times(turns, script, kind))):
             found[script, kind] = median(times(turns, script, kind) / base)
+    if "health" in scripts and "plain" in scripts:
+        ratio = median(times(turns, "health", "ours") / times(turns, "plain", "ours"))
+        print(f"With health and stall_timeout, a step takes {ratio:.3f} of its time with our logger alone")
     return found
 
 
@@ -114,11 +117,21 @@ def report_calls():
     print(f"watch compiles in {few:.1f} s for 10 tensors and {many:.1f} s for 100, ratio {many / few:.2f}")
 
 
+def report_ranks():
+    few, many = run("ranks")
+    for one in (few, many):
+        print(
+            f"With {one['ranks']} ranks, each sends {one['bytes']} bytes a second, which costs it {one['send']:.3f} ms,"
+            f" and rank 0 {one['collect']:.2f} ms"
+        )
+    print(f"Ratio of a sender's cost: {many['send'] / few['send']:.2f}")
+
+
 def main():
-    parts = [*REUSE, "xla", "cpu", "calls"]
+    parts = [*REUSE, "xla", "cpu", "calls", "ranks"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--only", nargs="+", choices=parts, default=parts, help="reuse of buffers, watch's devices, calls"
+        "--only", nargs="+", choices=parts, default=parts, help="reuse of buffers, watch's devices, calls, ranks"
     )
     parser.add_argument("--scripts", nargs="+", choices=SCRIPTS, default=SCRIPTS, help="rows of the table")
     parser.add_argument("--chart", help="where to save the chart")
@@ -131,6 +144,8 @@ def main():
         report_watch(hardware)
     if "calls" in options.only:
         report_calls()
+    if "ranks" in options.only:
+        report_ranks()
 
 
 if __name__ == "__main__":

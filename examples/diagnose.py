@@ -66,7 +66,7 @@ class Model(L.LightningModule):
     def on_train_batch_end(self, outputs, batch, index):
         if self.has("extra", 4):
             self.trainer.strategy.barrier()
-        if self.fault in ("sleep", "skip") and not self.has("skip", 4):
+        if self.fault in ("sleep", "skip") and self.global_step == 4 and not self.has("skip", 4):
             self.trainer.strategy.barrier()
 
     def on_train_epoch_end(self):

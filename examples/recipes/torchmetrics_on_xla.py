@@ -5,6 +5,7 @@ WANDB_MODE=offline python -m lightning_wandb_xla emulate --layout 2x2 torchmetri
 
 import lightning as L
 import torch
+import torch_xla
 import torch_xla.core.xla_model as xm
 from torchmetrics.classification import BinaryAccuracy
 
@@ -13,7 +14,9 @@ from lightning_wandb_xla import XlaSafeWandbLogger
 
 def gather(state, group=None):
     """Return each core's state. They must have the same shape."""
-    return list(xm.all_gather(state[None]))
+    states = xm.all_gather(state[None])
+    torch_xla.sync()  # or core 0 would run the collective alone when it prints the results
+    return list(states)
 
 
 class Classifier(L.LightningModule):

@@ -149,14 +149,8 @@ class Watcher:
         return self.model is not None and has_trained and not self.has_stepped and not self._was_muted
 
     def warn_of_unheld_parameters(self) -> None:
-        if (
-            (model := self.model) is not None
-            and "gradients" in self._kinds
-            and (names := self.optimizers.unheld(model))
-        ):
-            self._cannot(
-                "unheld", f"the gradients of parameters such as {names[0]!r}, since no optimizer here holds them"
-            )
+        for name in self.optimizers.unheld() if "gradients" in self._kinds else ():
+            self._cannot("unheld", f"the gradients of parameters such as {name!r}, since no optimizer here holds them")
 
     # The optimizer's steps
 
@@ -183,7 +177,7 @@ class Watcher:
         self._steps[optimizer] = count = self._steps.get(optimizer, 0) + 1
         self.has_stepped = True
         if count == 1 or count % self._freq == 0:  # it may have been given more since
-            self.optimizers.note_parameters(optimizer)
+            self.optimizers.note_parameters(optimizer, self.model or nn.Module())
         if count == 1:
             self._safely(self._begin)
         if count % self._freq == 0 and self._kinds:

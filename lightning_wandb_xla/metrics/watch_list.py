@@ -104,10 +104,10 @@ class WatchList:
             watcher.follow(trainer)
 
     def warn_of_what_was_missed(self) -> None:
-        mine = self.of_this_core()
-        explained = {optimizer for one in mine for optimizer in one.optimizers.own}
+        mine, of_all_cores = self.of_this_core(), list(self._watchers)  # each PJRT thread trains a copy of the model
+        explained = {optimizer for one in of_all_cores for optimizer in one.optimizers.own}
         missed = {one.index for one in mine if one.has_missed_training(explained)}
-        if missed - {one.index for one in mine if one.has_stepped}:
+        if missed - {one.index for one in of_all_cores if one.has_stepped}:
             self._context.once(
                 "watch unused",
                 "watch() logged nothing for a model, since no torch optimizer that holds its parameters took a step. It"

@@ -6,8 +6,8 @@ import re
 import common
 import pytest
 import torch
-from harness import ROOT, Job, free_port, script_named
-from test_stalls import alerts
+from harness import ROOT, Job, free_port
+from reports import alerts, findings, line_of
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.diagnosis import nonfinite, replicas
@@ -31,17 +31,6 @@ LOOPS = {
     "predict": [r"recompiling in evaluation: {line} \(in torch/nn/modules/linear.py:\d+\) got float32"],
     "compiled": ["Something reads a tensor in most steps of training.*TORCHDYNAMO_DISABLE=1"],
 }
-
-
-def line_of(script, mark):
-    lines = script_named(script).read_text().splitlines()
-    return next((f"{script}:{i}" for i, text in enumerate(lines, 1) if text.endswith(f"# {mark}")), None)
-
-
-def findings(run):
-    if "health.txt" not in run.files:
-        return []
-    return (run.path / "files/health.txt").read_text().strip().split("\n\n")
 
 
 def traces(job, loop):
@@ -156,9 +145,9 @@ def test_only_the_same_optimizer_at_the_same_step_is_compared():
 # emulate --diagnose
 
 PLAIN = """
-import sys, torch, torch_xla, torch_xla.core.xla_model as xm
+import os, sys, torch, torch_xla, torch_xla.core.xla_model as xm
 def main(index, fault):
-    torch.manual_seed(0)
+    torch.manual_seed(0), "RANK" in os.environ and torch.distributed.init_process_group("xla", "xla://")
     model = torch.nn.Linear(4, 1).to("xla")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(16):

@@ -13,6 +13,7 @@ import rich.panel
 import rich.table
 from harness import Job, without_times
 from lightning.pytorch.callbacks import LambdaCallback, RichProgressBar
+from reports import said
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.features.monitor import logs
@@ -34,10 +35,6 @@ def values(run, key):
 
 def typical(job, fault, key):
     return statistics.median_low(values(job.run(fault), key))
-
-
-def said(job, fault):
-    return re.findall(r"lightning_wandb_xla: (.*)", job.output.partition(f"== {fault}\n")[2].partition("== ")[0])
 
 
 def log_of(run, core):

@@ -11,6 +11,7 @@ import pytest
 import torch
 from harness import Job, free_port, until, xla
 from lightning.pytorch.callbacks import LambdaCallback
+from reports import alerts
 from stalled import TIMEOUT
 
 from lightning_wandb_xla import XlaSafeWandbLogger, deadline
@@ -31,10 +32,6 @@ def verdict_of(job, fault):
 def reports(run):
     assert "stall.txt" in run.files
     return re.split(r"\n\n\n", (run.path / "files/stall.txt").read_text())
-
-
-def alerts(run):
-    return [one.alert.text for one in reader._records(next(run.path.glob("*.wandb"))) if one.HasField("alert")]
 
 
 @pytest.mark.parametrize(("setup", "layout", "last"), [xla("tpu", "2x2", 3), pytest.param("ddp", None, 1, marks=slow)])

@@ -7,8 +7,7 @@ import signal
 import common
 import pytest
 from harness import Job, free_port, two_nodes, until
-from test_findings import findings, line_of
-from test_stalls import alerts
+from reports import alerts, findings, line_of
 
 slow = pytest.mark.slow
 CAUSE = f"ValueError: the planted cause (at {line_of('on_two_nodes.py', 'raise')})"

@@ -4,7 +4,8 @@ import re
 import tempfile
 
 import pytest
-from harness import ROOT, Job
+import torch
+from harness import ROOT, Job, two_nodes
 
 RECIPES = ROOT / "examples/recipes"
 #: Whatever asks the web for something meets a closed port on this machine.
@@ -35,7 +36,7 @@ def test_the_page_links_every_script_and_quotes_it_truly():
         lines = {line.strip() for name in files for line in (RECIPES / name).read_text().splitlines()}
         quoted = {line.strip() for line in re.findall(r"^    (.+)", section, re.MULTILINE)}
         assert quoted and quoted <= lines
-    assert len(sections) == 9
+    assert len(sections) == 10
 
 
 @pytest.mark.slow
@@ -99,6 +100,20 @@ def test_the_hugging_face_trainer(tmp_path):
 def test_torchmetrics_on_xla(tmp_path):
     job = Job(tmp_path, RECIPES / "torchmetrics_on_xla.py", layout="2x2").wait()
     assert (job.run().summary["val/accuracy"], job.warnings) == (0.25, [])
+
+
+@pytest.mark.slow
+def test_fabric_with_fsdp2_resumes_on_two_nodes(tmp_path, server):
+    for steps in (6, 8):
+        jobs = two_nodes(tmp_path, RECIPES / "fabric_fsdp2.py", tmp_path / "saved", "--steps", steps, env=server.env)
+        assert [job.wait().warnings for job in jobs] == [[], []]
+    (run,) = server.runs
+    losses = run.series("train/loss")
+    assert [step for step, _ in losses] == [*range(6), *range(4, 8)] and losses[4:6] == losses[6:8]
+    assert len(run.series("gradients_norm/0.weight")) == 5 and (run.exit_code, run.tags) == (0, [])
+    assert (
+        torch.load(tmp_path / "saved/step-00000008/meta.pt", weights_only=True)["lightning_wandb_xla"]["id"] == run.id
+    )
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import pytest
 import torch
 from harness import Job
 from histogram_cases import assert_matches_numpy
-from test_health import said
+from reports import said
 
 from lightning_wandb_xla.metrics import histogram
 
@@ -48,7 +48,7 @@ def test_no_rank_is_left_alone_in_a_collective(job, way, steps, warning):
 
 def assert_like_the_whole_model(job, way, first_step):
     run, seen = job.run(way), torch.load(job.folder / "whole.pt")
-    assert run.series("tag") == common.tags(4) and len(watched(run)) == 8 and said(job, way) == []
+    assert run.series("tag") == common.tags(7) and len(watched(run)) == 8 and said(job, way) == []
     rows = [row for row in run.history if "gradients/0.weight" in row]
     for row, kinds in zip(rows, seen[first_step:], strict=True):
         for kind, name, tensor in each(kinds):
@@ -64,7 +64,7 @@ def assert_like_the_whole_model(job, way, first_step):
 def test_xla_fsdps_padded_parts_have_the_statistics_of_a_whole_copy(tmp_path):
     job = Job(tmp_path, "watched_xla_shards.py", "flat", layout="2x1").wait()
     assert_like_the_whole_model(job, "flat", 0)
-    counts = {(note["pid"], note["count"]) for note in job.notes("compiles") if note["step"] >= 2}
+    counts = {(note["pid"], note["count"]) for note in job.notes("compiles") if note["step"] >= 4}
     assert len(counts) == 2  # each process has stopped compiling
 
 
@@ -76,7 +76,7 @@ def test_xla_fsdps_other_ways_on_threads(tmp_path):
     assert_like_the_whole_model(job, "each core", 1)
     for way, warning in (("one core", "on every rank"), ("joined", "has flattened")):
         (text,) = said(job, way)
-        assert warning in text and job.run(way).series("tag") == common.tags(4) and not watched(job.run(way))
+        assert warning in text and job.run(way).series("tag") == common.tags(7) and not watched(job.run(way))
 
 
 @pytest.mark.xla

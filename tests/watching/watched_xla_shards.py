@@ -36,7 +36,7 @@ def train(fabric, way):
     optimizer = fabric.setup_optimizers(torch.optim.SGD(model.parameters(), 0.001))
     if way == "each core" or (way == "one core" and fabric.global_rank == 0):
         fabric.logger.watch(model, "all", 1)
-    for step in range(4):
+    for step in range(7):
         x = common.X[fabric.global_rank :: fabric.world_size].to(fabric.device)
         fabric.log("tag", step_of(model, optimizer, fabric.backward, x) * 0 + 100 * step, step)
         note("compiles", way=way, step=step, count=torch_xla._XLAC._xla_counter_value("UncachedCompile"))
@@ -44,7 +44,7 @@ def train(fabric, way):
 
 def train_whole():
     optimizer, seen = torch.optim.SGD(MODEL.parameters(), 0.001), []
-    for _ in range(4):
+    for _ in range(7):
         step_of(MODEL, optimizer, torch.Tensor.backward, common.X)
         named = list(MODEL.named_parameters())
         gradients, parameters = {name: one.grad for name, one in named}, {name: one.data.clone() for name, one in named}
