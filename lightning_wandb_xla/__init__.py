@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from lightning_wandb_xla.callback import WandbSaveConfigCallback, XlaRankCallback
     from lightning_wandb_xla.logger import XlaSafeWandbLogger
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["WandbSaveConfigCallback", "XlaRankCallback", "XlaSafeWandbLogger"]
 
 

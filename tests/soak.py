@@ -1,4 +1,4 @@
-"""``make soak``: launches on an emulated v3-8 and on two nodes, with seeded delays and faults. Each count should be 0."""
+"""``make soak``: launches on an emulated v3-8 and on two nodes, with seeded delays and faults. It should count none."""
 
 import argparse
 import collections

@@ -46,7 +46,8 @@ def open_if_created(context: Context) -> Connection | None:
 
 def assume_single_process(context: Context) -> None:
     """No strategy gave a rank. If Lightning says rank 0, create the run here."""
-    if context.state.writer is Writer.UNKNOWN and context.state.ends_here and lightning.process_rank() == 0:
+    is_undecided = context.state.writer is Writer.UNKNOWN and not context.folder.has(notes.OTHER_HOSTS)
+    if is_undecided and context.state.ends_here and lightning.process_rank() == 0:
         context.apply(Event.WRITES)
         open_for_writer(context)
 

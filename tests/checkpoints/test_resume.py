@@ -204,6 +204,6 @@ def test_a_bare_state_dict_and_another_fabrics_checkpoint_get_no_entry(here):
 @pytest.mark.xla
 @pytest.mark.slow
 def test_xla_fsdps_shards_name_the_run_on_each_hosts_own_disk(tmp_path, server):
-    for first_core in (0, 1):
-        Job(tmp_path, "sharded_on_xla.py", layout="1x1", hosts=2, first_core=first_core, env=server.env).wait()
+    for first_core in (0, 2):
+        Job(tmp_path, "sharded_on_xla.py", layout="1x2", hosts=2, first_core=first_core, env=server.env).wait()
     assert [run.series("tag") for run in server.runs] == [common.tags(1) * 2]

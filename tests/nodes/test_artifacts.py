@@ -83,7 +83,7 @@ def test_a_rank_that_asks_alone_waits_for_no_one(tmp_path, server, backend):
 @pytest.mark.xla
 @pytest.mark.slow
 def test_another_host_looks_it_up_and_is_told_how_to_download_it(tmp_path, server, backend):
-    job = Job(tmp_path, "needs_artifact.py", "tpu", "one", layout="1x1", hosts=2, env=server.env).wait()
+    job = Job(tmp_path, "needs_artifact.py", "tpu", "one", layout="1x2", hosts=2, first_core=1, env=server.env).wait()
     (warning,) = job.warnings
     assert got(job) == [(1, None, "v3")] and "hosts may share a disk" in warning and "prepare_data" in warning
 

@@ -5,6 +5,7 @@ import re
 import signal
 
 import common
+import psutil
 import pytest
 from harness import Job, free_port, two_nodes, until
 from reports import alerts, findings, line_of
@@ -77,13 +78,21 @@ def ids(job):
 
 
 @slow
-@pytest.mark.parametrize("when", ["before", "while"])
-def test_a_restart_that_dies_in_its_set_up_is_a_failure(tmp_path, server, when):
+def test_a_restart_that_dies_in_its_set_up_is_a_failure(tmp_path, server):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--max-restarts", 1, "--master-port", free_port()]
-    Job(tmp_path, "restarted.py", when, prefix=torchrun, env=server.env).wait(1)
+    Job(tmp_path, "restarted.py", prefix=torchrun, env=server.env).wait(1)
     (run,) = server.runs
     assert (run.tags, run.exit_code, run.preempted) == (["failed"], 143, False)
     assert "SIGTERM before all ranks had connected" in run.summary["failure"]
+
+
+def test_a_rank_that_waits_for_the_others_in_native_code_hears_sigterm(tmp_path):
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": (port := free_port()), "NODE_RANK": "0"}
+    job = Job(tmp_path, "fit.py", "--setup", "ddp", "--trainer", '{"devices": 1, "num_nodes": 2}', env=env)
+    until(lambda: any(one.laddr.port == int(port) for one in psutil.Process(job.process.pid).net_connections()))
+    job.process.terminate()
+    run = job.wait(143, seconds=30).run()
+    assert (run.tags, run.exit_code, run.preempted) == (["failed"], 143, False)
 
 
 def test_a_resumed_run_has_recovered_only_once_it_trains_or_ends_well(tmp_path, server):
@@ -117,12 +126,12 @@ def test_a_slurm_requeue_is_preemption(tmp_path, server):
 @slow
 @pytest.mark.xla
 def test_on_a_pod_the_main_run_says_no_more_than_it_knows(tmp_path):
-    arguments = ["--setup", "tpu", "--fault", "raise", "--core", 1, "--logger", '{"health": true}']
-    job = Job(tmp_path, "fit.py", *arguments, layout="1x1", hosts=2).wait(1)
+    arguments = ["--setup", "tpu", "--fault", "raise", "--core", 2, "--logger", '{"health": true}']
+    job = Job(tmp_path, "fit.py", *arguments, layout="1x2", hosts=2).wait(1)
     main, other = job.run("host0"), job.run("host1")
     assert "may only echo a failure on another host" in main.summary["failure"]
-    assert re.fullmatch(r"core 1: ValueError: boom \(at fit.py:\d+\)", other.summary["failure"])
-    assert "health/slowest_core" not in main.summary and main.summary["health/slowest_core_on_host"] == 0
+    assert re.fullmatch(r"core 2: ValueError: boom \(at fit.py:\d+\)", other.summary["failure"])
+    assert "health/slowest_core" not in main.summary and main.summary["health/slowest_core_on_host"] in (0, 1)
 
 
 @slow

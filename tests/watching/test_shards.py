@@ -82,7 +82,7 @@ def test_xla_fsdps_other_ways_on_threads(tmp_path):
 @pytest.mark.xla
 @pytest.mark.slow
 def test_on_a_pod_xla_fsdp_needs_watch_model(tmp_path):
-    job = Job(tmp_path, "watched_xla_shards.py", "flat", "each core", layout="1x1", hosts=2).wait()
+    job = Job(tmp_path, "watched_xla_shards.py", "flat", "each core", layout="1x2", hosts=2).wait()
     (warning,) = job.warnings
     assert "which a TPU pod needs" in warning and not watched(job.run("host0/each core"))
     assert len(watched(job.run("host0/flat"))) == 8

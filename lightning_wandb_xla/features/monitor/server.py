@@ -11,6 +11,7 @@ from lightning_wandb_xla.features.channel import Channel
 from lightning_wandb_xla.features.monitor import beats, watchdog
 from lightning_wandb_xla.features.monitor.beats import Beat, BeatFile
 from lightning_wandb_xla.features.monitor.stacks import Answerer
+from lightning_wandb_xla.job import notes
 
 
 class Server:
