@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from lightning_wandb_xla.job import notes
 from lightning_wandb_xla.job.folder import SharedFolder
-from lightning_wandb_xla.job.tickets import Tickets
+from lightning_wandb_xla.job.ledger import Ledger
 from lightning_wandb_xla.metrics.pending_keys import PendingKeys
 from lightning_wandb_xla.metrics.recorder import Recorder
 from lightning_wandb_xla.notices import Once
@@ -27,7 +27,7 @@ class Owner(Protocol):
     plan: Plan
     folder: SharedFolder
     once: Once
-    tickets: Tickets
+    ledger: Ledger
     #: Not empty while a stage or a write is in progress.
     uses: set[object]
 

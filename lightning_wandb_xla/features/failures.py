@@ -29,7 +29,8 @@ class ShowFailures(Feature):
             self.channel.folder.remove(notes.EARLIER_FAILURE)
 
     def on_tick(self) -> None:
-        self.channel.owner.tickets.poll(self.channel.owner.core())
+        if not self.channel.is_companion:  # whose job may outlive rank 0's store
+            self.channel.owner.ledger.poll(self.channel.owner.core())
         self._update()
 
     def on_stage_start(self) -> None:
@@ -53,7 +54,7 @@ class ShowFailures(Feature):
     after_last_flush = before_last_flush
 
     def close(self) -> None:
-        self.channel.owner.tickets.wait()
+        self.channel.owner.ledger.wait()
 
     def _update(self) -> None:
         with self._lock:

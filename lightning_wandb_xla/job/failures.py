@@ -130,7 +130,7 @@ def on_this_host(folder: SharedFolder) -> list[Cause]:
 
 def judge(folder: SharedFolder, is_settled: bool = True) -> Outcome:
     own = on_this_host(folder)
-    told = [Cause(*cause) for causes in folder.read_all(notes.TOLD.each).values() for cause in causes]
+    told = [Cause(*cause) for cause in max(folder.read_all(notes.TOLD.each).values(), key=len, default=[])]
     return outcome.of(told, own, bool(own or told) and folder.has(notes.OTHER_HOSTS), is_settled)
 
 

@@ -41,8 +41,8 @@ LOST = Note("lost")
 RUNNING = Note("running")
 #: Of an ordinal, "launcher", or "sigterm" and a process id. A ``Cause`` with its time; for the same readers.
 FAILURE = Note("failure")
-#: Of a ticket. The causes that a rank of any host has stored; from whoever fetched them, for the same readers.
-TOLD = Note("ticket")
+#: Of a process id. The causes that the ranks of all hosts have stored; from whoever read them, for the same readers.
+TOLD = Note("ledger")
 #: True; from each core of a job that has other hosts, for whoever draws a conclusion about the job.
 OTHER_HOSTS = Note("other-hosts")
 #: True; from the creator of a resumed run that shows a failure, until training has begun again.
@@ -55,7 +55,7 @@ LOGS_KEYS = Note("keys")
 DECIDING = Note("deciding")
 #: Of that checksum. Whether all cores log the keys, in a list; from that core, for the others.
 DECIDED = Note("decided")
-#: Of a model's index, and an ordinal. True; from each core that calls ``watch``, for the others.
+#: Of a model's index, and an ordinal. The settings; from each core that calls ``watch``, for the others.
 WATCHES = Note("watch")
 
 # log_model
@@ -64,7 +64,9 @@ CHECKPOINTS = Note("models")
 #: The version of each path that has been uploaded; between the writer and the launcher.
 UPLOADED = Note("uploaded")
 
-# download_artifact
+# use_artifact and download_artifact
+#: True; from a rank that has waited for W&B in vain, for the host's later look-ups.
+NO_ANSWER = Note("no-answer")
 #: A file that the rank which is downloading keeps locked.
 DOWNLOAD_LOCK = Note("downloading")
 #: Of a checksum of an artifact's version and a folder. The path; from whoever downloaded it, for the other ranks.

@@ -6,6 +6,7 @@ a stage begins. Nothing here runs inside the training loop.
 
 import itertools
 import json
+import secrets
 import zlib
 from typing import Any, NamedTuple
 
@@ -44,12 +45,34 @@ def exchange(message: Message, core: Core) -> Message:
     if cores.thread_core():
         data = xla.gather(data or b"")[0]  # even with nothing to say: it makes this host's folder ready to read
     elif torch.in_process_group():
-        name = f"stage-{next(_exchanges)}"
-        if data:
-            torch.store_set(name, data)
-        else:
-            data = deadline.poll(lambda: torch.store_get(name), DEADLINE)
+        key = torch.store_key(f"stage-{next(_exchanges)}")
+        data = _put_in_store(key, data) if data else _take_from_store(key, core)
     return _decode(data)
+
+
+def _put_in_store(key: str, data: bytes) -> bytes:
+    torch.store_set(name := f"{torch.restart_count()}-{secrets.token_hex(4)}", data)
+    torch.default_store().set(key, name)
+    return data
+
+
+def _take_from_store(key: str, core: Core) -> bytes | None:
+    """Wait for a message that this rank has not had before a restart. Only rank 0's host shares its restart count."""
+    store, own_key = torch.default_store(), f"{key}/taken-by-{core.ordinal}"
+    beginning = f"{torch.restart_count()}-" if core.host == 0 else ""
+
+    def read(key: str) -> str:
+        return store.get(key).decode() if store.check([key]) else ""
+
+    def new_name() -> str:
+        name = read(key)
+        return name if name != taken and name.startswith(beginning) else ""
+
+    taken = read(own_key)
+    if not (name := deadline.poll(new_name, DEADLINE)):
+        return None
+    store.set(own_key, name)
+    return torch.store_get(name)
 
 
 def _encode(message: Message) -> bytes:
@@ -75,11 +98,15 @@ class Directory:
         """Set how many loggers this process constructed before. Under torchrun that is all that two ranks share."""
         self._number = number
 
+    @property
+    def name_in_store(self) -> str:
+        return f"logger-{self._number}-{torch.restart_count()}"
+
     def publish(self, handle: Handle, details: Details) -> None:
         self.share(details)
         self._folder.post(notes.RUN, handle)
         if self._number is not None and torch.in_process_group():
-            torch.store_set(f"logger-{self._number}", _encode(Message(handle, details)))
+            torch.store_set(self.name_in_store, _encode(Message(handle, details)))
 
     def share(self, details: Details) -> bool:
         """Post the details, and return whether the other processes of this host can now read them."""
@@ -123,7 +150,7 @@ class Directory:
     def _look(self) -> Any:
         found = self._folder.read(notes.RUN) or self._folder.read(notes.REMOTE_RUN)
         if found is None and self._expected and self._number is not None and torch.in_process_group():
-            found, details, *_ = _decode(torch.store_get(f"logger-{self._number}"))
+            found, details, *_ = _decode(torch.store_get(self.name_in_store))
             self.learn(details and Details(*details))
         return found
 

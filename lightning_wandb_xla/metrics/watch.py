@@ -98,8 +98,10 @@ class Watcher:
         self._context, self._model, self.source = context, weakref.ref(model), source
         self._kinds, self._freq, self._log_graph = watch.kinds, watch.freq, watch.log_graph
         self.index, self._everywhere, self.core = watch.index, watch.everywhere, cores.thread_core()
-        #: Whether those of the other hosts do too, which FSDP's collectives need.
-        self._on_all_hosts = bool(watch.everywhere)
+        #: Whether ``watch_model`` has asked for it, and so on every host.
+        self.is_the_loggers = False
+        #: It has been told to stop, but the other cores count on it in their collectives.
+        self.is_silent = False
         self.has_stepped = self._was_muted = False
         self.optimizers = Optimizers()
         self._dtensors: DTensorWatch | None = None
@@ -134,8 +136,10 @@ class Watcher:
 
     def listen(self, on: bool) -> None:
         on = on and self.model is not None
-        if self._dtensors is not None:
-            (self._dtensors.listen if on else self._dtensors.leave)()
+        if self._dtensors is not None and on:
+            self._dtensors.listen()
+        elif self._dtensors is not None:
+            self._dtensors.leave(self.has_stepped)
         (steps.listen if on else steps.forget)(self)
 
     def stop(self) -> None:
@@ -219,7 +223,18 @@ class Watcher:
         xla.wait_for_device()
         present = self._context.folder.read_all(notes.WATCHES.of(self.index).each)
         self._everywhere = len(present) == xla.runtime().local_device_count()
-        self._on_all_hosts = self._everywhere and not (cores.thread_core() or cores.ONLY_CORE).has_other_hosts
+        if self.has_xla_shards():
+            self._everywhere &= len(set(map(tuple, present.values()))) == 1
+
+    def has_xla_shards(self) -> bool:
+        return bool(xla_fsdp.shards(self.model or nn.Module()))
+
+    def _is_on_all_hosts(self) -> bool:
+        has_other_hosts = (self._context.core() or cores.ONLY_CORE).has_other_hosts
+        return bool(self._everywhere) and (self.is_the_loggers or not has_other_hosts)
+
+    def _writer(self) -> Connection | None:
+        return None if self.is_silent else self._context.writer()
 
     def _parameters(self) -> list[_Named]:
         """Return those that this class measures, and say why any other is left out."""
@@ -232,7 +247,7 @@ class Watcher:
             elif torch.is_dtensor(parameter):
                 continue
             elif shard is not None and not shard.is_joined:
-                if self._on_all_hosts:
+                if self._is_on_all_hosts():
                     visible.append(_Named(self._prefix + shard.name, parameter, shard))
                 elif self._everywhere is not None or max(self._steps.values(), default=0) > 1:  # else we may yet learn
                     self._cannot("not all", _NOT_ALL.format(shard.name))
@@ -284,7 +299,7 @@ class Watcher:
         return row
 
     def _log(self, optimizer: Optimizer) -> None:
-        sink, trainer, data = self._context.writer(), self._trainer(), self._data
+        sink, trainer, data = self._writer(), self._trainer(), self._data
         parameters = self._parameters() if "parameters" in self._kinds else []
         taken, self._lone_gradients = self._lone_gradients, []
         gradients = [one for one, count in taken if torch.count_of_changes(one.tensor) == count]
@@ -316,7 +331,7 @@ class Watcher:
 
     def _summarize(self, kind: str, named: list[_Named], optimizer: Optimizer) -> None:
         """Add the statistics of XLA tensors to this step's row, once they have been read."""
-        is_writer, data, names = self._context.writer() is not None, self._data, [one.name for one in named]
+        is_writer, data, names = self._writer() is not None, self._data, [one.name for one in named]
         if not named or not (is_writer or self._everywhere):
             return
         summary = Summary([one.tensor for one in named], bool(self._everywhere), [one.shard for one in named])

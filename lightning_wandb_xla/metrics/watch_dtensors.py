@@ -45,9 +45,10 @@ class DTensorWatch:
         if self.is_agreed is not False:
             steps.listen(self)
 
-    def leave(self) -> None:
+    def leave(self, has_trained: bool) -> None:
+        """If the model ``has_trained`` with no decision, it has no DTensor, and the store can be left alone."""
         self._is_leaving = True
-        if self.is_agreed is None and self._named():
+        if self.is_agreed is None and not has_trained:
             self.is_agreed = self._decide(may_agree=False)
         if self.is_agreed and (model := self._model()) is not None:
             weakref.finalize(model, steps.forget, self)

@@ -40,9 +40,9 @@ class WatchList:
 
     def tell_other_ranks(self) -> None:
         """Enter the watches in the process group's store, if there is one by now."""
-        for watcher in self.of_this_core():
+        for watcher in self.of_this_core() if self._is_listening else ():
             watcher.tell_other_ranks(self._told.__next__)
-            watcher.listen(self._is_listening)
+            watcher.listen(True)
 
     def of_this_core(self) -> list[Watcher]:
         """Return the calling core's watchers. PJRT threads share the list, and each has a copy of the model."""
@@ -59,14 +59,26 @@ class WatchList:
         mine, core = [one for one in self._watchers if one.core in (None, cores.thread_core())], self._context.core()
         following = max((one.index + 1 for one in mine), default=0)
         index = next((one.index for one in mine if one.model is model), following)
+        if bound := next((one for one in mine if one.model is model and one.has_xla_shards()), None):
+            return self._go_on_with(bound, log, log_freq)
         self.unwatch(model)
         self._context.mark_used()
         if core is not None:
-            self._context.folder.post(notes.WATCHES.of(index, core.ordinal))
+            self._context.folder.post(notes.WATCHES.of(index, core.ordinal), [log, log_freq])
         is_known = everywhere or core is None or core.world == 1
         watch = Watch(KINDS[log], log_freq, log_graph, index, is_known or None)
-        self._start(model, watch, os.getpid()).follow(trainer)
+        watcher = self._start(model, watch, os.getpid())
+        watcher.is_the_loggers = everywhere
+        watcher.follow(trainer)
         self.tell_other_ranks()
+
+    def _go_on_with(self, watcher: Watcher, log: str | None, log_freq: int) -> None:
+        """Keep a watch of XLA FSDP's shards as it is. If this core alone changed it, the others would hang."""
+        watcher.is_silent = log is None
+        if log is not None and (watcher.watch.kinds, watcher.watch.freq) != (KINDS[log], log_freq):
+            self._context.once(
+                "watch again", "watch() keeps the first settings of a model under XLA's FSDP, which all cores share."
+            )
 
     def add_on_every_core(self, model: nn.Module, log: str | None, log_freq: int) -> None:
         """Do what ``watch_model`` asks for, unless the script watches the model itself."""
@@ -94,7 +106,11 @@ class WatchList:
 
     def unwatch(self, models: Any = None) -> None:
         for watcher in self.of_this_core():
-            if models is None or watcher.model in map(lightning.unwrapped, _as_list(models)):
+            if models is not None and watcher.model not in map(lightning.unwrapped, _as_list(models)):
+                continue
+            if watcher.has_xla_shards():
+                self._go_on_with(watcher, None, 0)
+            else:
                 watcher.stop()
 
     def follow(self, trainer: Any, log: str | None, log_freq: int) -> None:

@@ -17,7 +17,7 @@ class Optimizers:
         self._thread = threading.current_thread()
         self._holds: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._copier: weakref.ref[Optimizer] | None = None
-        self._is_held: dict[str, bool] = {}  # by name, since a move to another device may replace a parameter
+        self._coverage: dict[str, bool] = {}  # by name, since a move to another device may replace a parameter
         #: The ids of those that train the model, and of those that may do so in some way that we cannot follow.
         self.own: set[int] = set()
         self.suspects: set[int] = set()
@@ -42,7 +42,7 @@ class Optimizers:
         As with master weights in float32: it has as many values as the model, whose gradients no other has used. So has
         the optimizer of any model of the same size, such as a sibling thread's copy.
         """
-        if any(self._holds.values()) or self._is_held:
+        if any(self._holds.values()) or self._coverage:
             return False
         if has_stepped:
             return self._copier is not None and self._copier() is optimizer
@@ -62,8 +62,8 @@ class Optimizers:
             trained = {
                 name: id(one) in ids for name, one in model.named_parameters() if one.requires_grad and one.numel()
             }
-            self._is_held = {name: is_held or self._is_held.get(name, False) for name, is_held in trained.items()}
+            self._coverage = {name: is_held or self._coverage.get(name, False) for name, is_held in trained.items()}
 
     def unheld(self) -> list[str]:
         """Return the names of the trainable parameters that the model's optimizers leave out, as ZeRO's may."""
-        return [name for name, is_held in self._is_held.items() if not is_held]
+        return [name for name, is_held in self._coverage.items() if not is_held]

@@ -31,8 +31,11 @@ def look_up(context: Context, artifact_or_name: Any, type: str | None = None, *_
         return artifact_or_name
     if options.mode(context.plan.init) not in ("online", "shared"):
         return _refuse(context, artifact_or_name, "W&B is not online")
+    if context.folder.has(notes.NO_ANSWER):  # it has warned, and a second wait would only hold up the other ranks
+        return None
     task = deadline.start(lambda: _api(context).artifact(artifact_or_name, type=type))
     if not deadline.wait(task, DEADLINE):
+        context.folder.post(notes.NO_ANSWER)
         return _refuse(context, artifact_or_name, f"W&B did not answer it within {DEADLINE:.0f} s")
     if (error := task.exception()) is not None:
         return _refuse(context, artifact_or_name, f"it could not look that up ({error!r})")

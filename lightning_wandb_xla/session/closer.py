@@ -41,7 +41,7 @@ def on_core_exit(context: Context, error: BaseException | None) -> None:
 def _note_failure(context: Context, core: cores.Core | None, error: BaseException) -> None:
     ordinal = None if core is None else core.ordinal
     cause = failures.cause_of(ordinal, error)
-    context.tickets.tell(core, cause)  # first, so that the run never shows an echo whose cause is known
+    context.ledger.tell(core, cause)  # first, so that the run never shows an echo whose cause is known
     failures.post(context.folder, ordinal, cause)
 
 
@@ -131,8 +131,9 @@ def _end(context: Context, exit_code: int | None, limit: float | None, is_for_go
 
 
 def _exit_code(context: Context, asked: int | None) -> int:
-    context.tickets.poll(context.core())
-    context.tickets.wait()
+    if (core := context.core()) is not None and core.ordinal == 0:
+        context.ledger.poll(core)
+        context.ledger.wait()
     if asked == 0:
         failures.clear(context.folder)
     judged = failures.judge(context.folder)

@@ -8,7 +8,7 @@ from typing import Any
 from lightning_wandb_xla.job import failures, outcome, signals
 from lightning_wandb_xla.session.context import Context
 from lightning_wandb_xla.session.registry import registry
-from lightning_wandb_xla.upstream import patches, python
+from lightning_wandb_xla.upstream import patches, python, torch
 
 STOPPED = "it got SIGTERM before all ranks had connected. Another has probably died in its set-up: see their output."
 #: An event for each call of ``init_process_group`` that has not returned.
@@ -22,7 +22,7 @@ def install() -> None:
 
 def is_setting_up(context: Context) -> bool:
     """Whether the ranks have yet to meet, so that one of them could die without a word to the others."""
-    is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0" and _number({}, "world_size") > 1
+    is_restart = torch.restart_count() != "0" and _number({}, "world_size") > 1
     return bool(_waiting) or (is_restart and context.core() is None and not failures.running(context.folder))
 
 
@@ -53,12 +53,15 @@ def _before_disconnecting(context: Context) -> None:
     """A ``finally`` block or Lightning's exit handler comes before we would hear of the script's error."""
     core, uncaught = context.core(), python.uncaught_error()
     error = uncaught or sys.exc_info()[1]
-    if core is not None and error is not None and failures.is_failure(error) and context is registry.latest():
+    has_failed = failures.is_failure(error) and context is registry.latest()
+    if core is not None and error is not None and has_failed:
         cause = failures.cause_of(core.ordinal, error)
-        context.tickets.tell(core, cause if uncaught else cause._replace(kind=outcome.UNWINDING))
-    context.tickets.poll(core)
+        if uncaught or cause.kind == outcome.ERROR:
+            context.ledger.tell(core, cause if uncaught else cause._replace(kind=outcome.UNWINDING))
+    if has_failed or (core is not None and core.ordinal == 0):
+        context.ledger.poll(core)
     context.features.each(lambda feature: feature.on_disconnecting())
-    context.tickets.wait()
+    context.ledger.wait()
 
 
 def _number(arguments: dict[str, Any], name: str) -> int:

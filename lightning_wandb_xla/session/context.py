@@ -7,7 +7,7 @@ A thread that takes several of our locks takes them in this order:
 3. ``Registry.lock``: the process's list of loggers; inside that, ``patching``'s
 4. ``Relay``'s; then ``Backlog._syncing``, ``Snapshot._computing`` and ``Backlog._sending``
 5. A feature's own
-6. Those that wait for no other: ``Context._changing``, ``Sender``'s, ``Losses``', ``Tickets``' and the folder's
+6. Those that wait for no other: ``Context._changing``, ``Sender``'s, ``Losses``', ``Ledger``'s and the folder's
 
 All are re-entrant, since a signal handler may run while its thread holds one.
 """
@@ -22,8 +22,8 @@ from lightning_wandb_xla.job import failures, notes
 from lightning_wandb_xla.job.construction import Construction
 from lightning_wandb_xla.job.folder import SharedFolder
 from lightning_wandb_xla.job.handle import Details, Handle
+from lightning_wandb_xla.job.ledger import Ledger
 from lightning_wandb_xla.job.sharing import Directory
-from lightning_wandb_xla.job.tickets import Tickets
 from lightning_wandb_xla.metrics import watch
 from lightning_wandb_xla.metrics.watch_list import WatchList
 from lightning_wandb_xla.notices import Once
@@ -74,7 +74,7 @@ class Context:
     def _begin_in_process(self, path: str, inherited_run: Any) -> None:
         self.folder, self.once = SharedFolder(path), Once()
         self.directory = Directory(self.folder, run=inherited_run)
-        self.tickets = Tickets(self.folder, self.once)
+        self.ledger = Ledger(self.folder, self.once)
         self.stand_in = stand_in.StandIn(self.source)
         #: None if the logger was constructed in another process.
         self.construction: Construction | None = None

@@ -12,6 +12,7 @@ from lightning_wandb_xla.job.outcome import Cause
 from lightning_wandb_xla.ranks import cores
 from lightning_wandb_xla.run import ending
 from lightning_wandb_xla.session import closer, connecting, current, opener
+from lightning_wandb_xla.session.context import Context
 from lightning_wandb_xla.session.registry import registry
 from lightning_wandb_xla.session.state import TERMINATED, Ender, Event
 from lightning_wandb_xla.upstream import patches, python, wandb_service
@@ -74,6 +75,7 @@ def _at_exit() -> None:
                 closer.finish_run(context, exit_code)
             else:
                 context.channel.report_losses(is_last=True)
+            context.ledger.close()
         _clean_up(script_code)
 
 
@@ -84,23 +86,24 @@ def _clean_up(exit_code: int, limit: float | None = None) -> None:
 
 def note_sigterm() -> None:
     """Note that this process has got SIGTERM or SLURM's notice, from within a signal handler."""
-    signals.within_deadline(_note_sigterm)
+    # A process that the script has forked inherits that handler, and has joined nothing.
+    signals.within_deadline(lambda: _note_sigterm([context for context in list(registry.active) if context.joined]))
 
 
-def _note_sigterm() -> None:
-    for context in list(registry.active):
+def _note_sigterm(contexts: list[Context]) -> None:
+    for context in contexts:
         core = context.core()
         if connecting.is_setting_up(context):
             cause = Cause(outcome.ERROR, f"{failures.name_of(core and core.ordinal)}: {connecting.STOPPED}")
         else:
             cause = Cause(outcome.SIGTERM if context.state.ends_here else outcome.WORKER_SIGTERM)
         if not context.state.is_superseded:
-            context.tickets.tell(core, Cause(outcome.SIGTERM))  # one host may be preempted alone
+            context.ledger.tell(core, Cause(outcome.SIGTERM))  # one host may be preempted alone
             failures.post_sigterm(context.folder, cause)
 
 
 def _flush_on_sigterm() -> None:
-    _note_sigterm()
+    _note_sigterm(list(registry.active))
     for context in list(registry.active):
         if context.state.ends_here and opener.open_if_created(context):
             context.features.each(lambda feature: feature.on_sigterm())

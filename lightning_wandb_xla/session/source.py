@@ -77,7 +77,7 @@ class RunSource:
 
     @property
     def stage(self) -> str:
-        return self._context.tickets.stage
+        return self._context.ledger.stage
 
     def core(self) -> Core | None:
         return self._context.core()

@@ -81,7 +81,7 @@ def _find_or_add(found: Construction, plan: Plan, run_id: str | None) -> Context
             context.set_plan(plan)
             context.construction = found
             context.directory.set_logger_index(found.number)
-            context.tickets.stage = f"logger-{found.number}"  # until a stage has the ranks agree on a name
+            context.ledger.stage = context.directory.name_in_store  # until a stage has the ranks agree on a name
         elif found.is_first:
             context.set_plan(context.plan._replace(options=plan.options))
         on_change(context)

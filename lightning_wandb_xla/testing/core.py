@@ -19,7 +19,7 @@ from lightning_wandb_xla.testing import diagnosis, progress
 from lightning_wandb_xla.testing.collectives import Collective, CollectiveError
 from lightning_wandb_xla.testing.network import Absent, Farewell, Network
 from lightning_wandb_xla.testing.upstream import xla_events, xla_host_call
-from lightning_wandb_xla.upstream import lightning, xla_tensors
+from lightning_wandb_xla.upstream import lightning, python, xla_tensors
 
 _TOKEN: xla_host_call.Spec = ((), torch.int32)
 
@@ -43,7 +43,7 @@ class Core:
         self.raise_error()
         collective = Collective.of(name, tensors, self._ordinal, self._world, **settings)
         # Autograd's thread may have no line of the user's, but then the core's own thread is in backward().
-        line = diagnosis.users_line(sys._getframe(), sys._current_frames().get(self._thread))
+        line = diagnosis.users_line(sys._getframe(), python.frame_of(self._thread))
         number, reached = self._counts[collective.members], self._counter.now(lightning.is_ending_an_epoch())
         self._calls.append(diagnosis.Arrival(self._ordinal, collective, line, number, reached))
         self._counts[collective.members] += 1
@@ -93,7 +93,7 @@ class Core:
         if self._error is None:
             # Before the sync only a read can have started the graph, and the core is still in that read.
             is_read = self._lazy and index >= self._synced
-            read = diagnosis.users_line(sys._current_frames().get(self._thread)) if is_read else None
+            read = diagnosis.users_line(python.frame_of(self._thread)) if is_read else None
             arrival = self._calls[index] = arrival.again(read)
             try:
                 return self._meet(index, inputs[: len(arrival.collective.inputs)])

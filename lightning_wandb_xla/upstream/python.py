@@ -3,6 +3,7 @@
 import multiprocessing
 import multiprocessing.synchronize
 import multiprocessing.util
+import operator
 import os
 import sys
 import threading
@@ -56,6 +57,14 @@ def stack(frame: FrameType | None = None) -> Iterator[FrameType]:
 def thread_frames() -> dict[int, FrameType]:
     """Each thread's innermost frame."""
     return sys._current_frames()
+
+
+def frame_of(thread: int) -> FrameType | None:
+    """Return one thread's innermost frame.
+
+    No other thread runs while we hold all their frames, which would keep its tensors alive and so change its graph.
+    """
+    return next(map(operator.methodcaller("get", thread), iter(sys._current_frames, None)))
 
 
 def module_of(frame: FrameType) -> str:

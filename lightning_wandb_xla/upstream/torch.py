@@ -32,9 +32,13 @@ def in_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def restart_count() -> str:
+    """Return how often this node's torchrun has restarted. Its store outlives that, and other nodes may count less."""
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+
+
 def store_key(name: str) -> str:
-    """Return our key of this name. torchrun keeps its store through a restart."""
-    return f"lightning_wandb_xla/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+    return f"lightning_wandb_xla/{name}"
 
 
 def default_store() -> Any:

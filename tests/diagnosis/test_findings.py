@@ -10,7 +10,7 @@ from harness import ROOT, Job, free_port
 from reports import alerts, findings, line_of
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.diagnosis import nonfinite, replicas
+from lightning_wandb_xla.diagnosis import nonfinite, replicas, suspicion
 from lightning_wandb_xla.diagnosis.suspicion import Counts, Suspicion
 from lightning_wandb_xla.notices import LoggingWarning
 from lightning_wandb_xla.testing import read_run
@@ -79,7 +79,8 @@ def test_a_healthy_job_on_threads_raises_no_alarm(tmp_path):
     assert (job.warnings, job.notes("start")) == ([], []) and len(job.run().series("health/step_time")) >= 19
 
 
-def test_compiles_that_have_stopped_are_no_finding_and_those_that_go_on_unseen_are():
+def test_compiles_that_have_stopped_are_no_finding_and_those_that_go_on_unseen_are(monkeypatch):
+    monkeypatch.setattr(suspicion.torch, "has_compiled", lambda: False)  # another test may have
     found = []
     loop = Suspicion("training", lambda cause, text: found.append(text))
     for steps, is_said in ((11, False), (6, True)):

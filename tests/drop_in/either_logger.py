@@ -56,7 +56,7 @@ def saving(**kwargs):
 
 class Failing(common.Regression):
     def on_train_end(self):
-        raise KeyError("boom")
+        raise KeyError("boom")  # boom
 
 
 def logger_class(kind):

@@ -1,6 +1,7 @@
 """What goes through a real ``TCPStore``, and what happens when that stops or goes."""
 
 import datetime
+import itertools
 import os
 import signal
 import subprocess
@@ -17,10 +18,10 @@ from lightning_wandb_xla.features.channel import Channel
 from lightning_wandb_xla.features.monitor import link, remote
 from lightning_wandb_xla.features.monitor.beats import Beat, BeatFile
 from lightning_wandb_xla.features.monitor.remote import Bulletin, Inbox, Outbox
-from lightning_wandb_xla.job import failures, notes, outcome, tickets
+from lightning_wandb_xla.job import failures, ledger, notes, outcome, sharing
 from lightning_wandb_xla.job.folder import SharedFolder
+from lightning_wandb_xla.job.ledger import Ledger
 from lightning_wandb_xla.job.outcome import Cause
-from lightning_wandb_xla.job.tickets import Tickets
 from lightning_wandb_xla.notices import LoggingWarning, Once
 from lightning_wandb_xla.ranks.cores import Core
 from lightning_wandb_xla.run.plan import Options, Plan
@@ -65,26 +66,46 @@ def test_a_core_sends_only_news_and_never_reads(store, tmp_path):
     assert inbox.collect() and remote.beats(folder) == []
 
 
-def test_only_the_first_few_failures_are_stored_and_a_later_stage_has_none(store, tmp_path):
-    keys = store.num_keys()
+def test_only_the_first_few_errors_are_stored_and_a_later_stage_has_none(store, tmp_path):
     for ordinal in range(30, 0, -1):
         own = folder_in(tmp_path, str(ordinal))
-        Tickets(own, Once()).tell(core(ordinal), Cause(outcome.ERROR, f"core {ordinal}"))
-        assert [cause.line for cause in failures.found(own)] == ["core 30"]
-    writer = Tickets(main := folder_in(tmp_path, "0"), Once())
-    for stage, first_lines in (("", ["core 30", "core 29"]), ("next", [])):
+        Ledger(own, Once()).tell(core(ordinal), Cause(outcome.ERROR, f"core {ordinal}"))
+        assert failures.found(own)[0].line == "core 30"
+    writer = Ledger(main := folder_in(tmp_path, "0"), Once())
+    for stage, lines in (("", ["core 30", "core 29", "core 28", "core 27"]), ("", []), ("next", [])):
         writer.stage = stage
         writer.poll(core(0)), writer.wait()
-        assert [cause.line for cause in failures.found(main)][:2] == first_lines
+        assert [cause.line for cause in failures.found(main)] == lines
         failures.clear(main)
-    assert store.num_keys() - keys == tickets.MOST_TICKETS + 2
+
+
+def test_an_error_is_heard_after_many_ranks_sigterm_and_echoes(store, tmp_path):
+    causes = [Cause(outcome.SIGTERM)] * 20 + [Cause(outcome.ECHO, "echo")] * 20 + [Cause(outcome.ERROR, "disk full")]
+    for ordinal, cause in enumerate(causes):
+        Ledger(last := folder_in(tmp_path, str(ordinal)), Once()).tell(core(ordinal), cause)
+    assert failures.judge(last) == ([causes[-1]], True, True)
+
+
+@pytest.mark.parametrize(("host", "own_count"), [(1, "0"), (1, "1"), (0, "1")])
+def test_after_a_restart_a_rank_gets_the_new_message_whatever_its_node_has_counted(store, monkeypatch, host, own_count):
+    def exchange(count, rank, stage=""):
+        monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", count)
+        monkeypatch.setattr(sharing, "_exchanges", itertools.count())
+        return sharing.exchange(sharing.Message(stage=stage), Core(rank, 2, 0, host * rank)).stage
+
+    monkeypatch.setattr(sharing, "DEADLINE", 0)
+    exchange("0", 0, "old")
+    assert host == 0 or exchange("0", 1) == "old"  # on rank 0's host, it has died before it could ask
+    assert exchange(own_count, 1) == ""
+    exchange("1", 0, "new")
+    assert exchange(own_count, 1) == "new"
 
 
 def test_a_rank_tells_of_its_sibling_that_died(store, tmp_path):
     with subprocess.Popen(["true"]) as process:
         (other := folder_in(tmp_path, "1")).post(notes.RUNNING.of(3), process.pid)
-    Tickets(other, Once()).tell(core(2), Cause(outcome.SIGTERM))
-    Tickets(main := folder_in(tmp_path, "0"), Once()).tell(core(0), Cause(outcome.ECHO, "closed by peer"))
+    Ledger(other, Once()).tell(core(2), Cause(outcome.SIGTERM))
+    Ledger(main := folder_in(tmp_path, "0"), Once()).tell(core(0), Cause(outcome.ECHO, "closed by peer"))
     judged = failures.judge(main)
     assert (judged.failures[0].line, judged.is_preempted) == ("core 3: its process died", False)
 
@@ -97,16 +118,16 @@ def test_a_store_that_stops_holds_up_no_one_for_long_and_one_that_goes_costs_one
     with subprocess.Popen([sys.executable, "-c", script]) as server:
         try:
             use(monkeypatch, store := dist.TCPStore("127.0.0.1", int(port), timeout=datetime.timedelta(seconds=100)))
-            monkeypatch.setattr(tickets, "DEADLINE", 0.1), monkeypatch.setattr(link, "PERIOD", 0.01)
+            monkeypatch.setattr(ledger, "DEADLINE", 0.1), monkeypatch.setattr(link, "PERIOD", 0.01)
             folder, once = folder_in(tmp_path, "1"), Once()
             owner = types.SimpleNamespace(plan=Plan({}, Options(health=True)), folder=folder, once=once)
-            owner.tickets, feature = Tickets(folder, once), link.LinkHosts(Channel(owner))
+            owner.ledger, feature = Ledger(folder, once), link.LinkHosts(Channel(owner))
             (beat := BeatFile(folder.path, 1)).mend()
             feature.on_core_start(core(1))
             until(lambda: store.check([upstream_torch.store_key("/beats")]))
             server.send_signal(signal.SIGSTOP)
             os.waitpid(server.pid, os.WUNTRACED)
-            owner.tickets.tell(core(1), Cause(outcome.ERROR, "core 1"))  # it returns, or the test times out
+            owner.ledger.tell(core(1), Cause(outcome.ERROR, "core 1"))  # it returns, or the test times out
             steps = iter(range(10_000))
             with pytest.warns(LoggingWarning, match="store has gone") as caught:
                 server.kill()

@@ -35,6 +35,7 @@ from lightning_wandb_xla.upstream import torch as upstream_torch
 TRAINERS, FABRICS = ("lightning.pytorch", "pytorch_lightning"), ("lightning.fabric", "lightning_fabric")
 LOGGING = "trainer.connectors.logger_connector"
 CONNECTOR = f"{LOGGING}.logger_connector"
+SIGNALS = "trainer.connectors.signal_connector"
 PATCHED = [  # packages, module, name, its first parameters, and what its source must still hold
     (TRAINERS, "trainer.call", "_call_and_handle_interrupt", "trainer trainer_fn", "launcher.launch(trainer_fn"),
     (TRAINERS, "trainer.connectors.data_connector", "_DataConnector.prepare_data", "self", "self.trainer"),
@@ -68,6 +69,11 @@ PATCHED = [  # packages, module, name, its first parameters, and what its source
         "self._strategy.local_rank == 0",
     ),
     (FABRICS, "fabric", "Fabric._wrap_and_launch", "self to_run", "launcher.launch(to_run"),
+    (FABRICS, "fabric", "Fabric.save", "self path state filter", "save_checkpoint("),
+    (FABRICS, "fabric", "Fabric.load", "self path state", "return remainder"),
+    (FABRICS, "fabric", "Fabric.setup_module", "self module", "self._models_setup += 1\n        return module"),
+    (TRAINERS, SIGNALS, "_SignalConnector._sigterm_notifier_fn", "self signum", "self.received_sigterm = True"),
+    (TRAINERS, SIGNALS, "_SignalConnector._slurm_sigusr_handler_fn", "self signum", '"scontrol", "requeue"'),
     (FABRICS, "fabric", "Fabric.log_dict", "self metrics step", "convert_tensors_to_scalars(metrics)"),
     (TRAINERS, f"{LOGGING}.result", "_ResultCollection.metrics", "self on_step", "convert_tensors_to_scalars(value)"),
     (TRAINERS, CONNECTOR, "_LoggerConnector.metrics.fget", "self", "self._first_loop_iter is not None"),
@@ -315,3 +321,16 @@ def test_a_stack_still_shows_which_hook_lightning_has_called(here, hook):
     common.trainer(False, callbacks=[callback], enable_checkpointing=True).fit(common.Regression())
     inside = places.Frame("/lib/site-packages/other/callback.py", 1, f"Other.{hook}")
     assert places.place((inside, *places.stack_of(stacks[0]))) == f"the hook Other.{hook} (callback.py:1)"
+
+
+@pytest.mark.xla
+def test_xla_fsdp_still_has_what_tells_us_of_its_shards():
+    from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
+
+    source = inspect.getsource(XlaFullyShardedDataParallel)
+    names = ("self.sharded_params", "p_shard._orig_size", "p_shard._orig_name", "self.sharding_groups", "self.rank")
+    assert [name for name in names if f"{name} = " not in source] == []
+
+
+def test_a_store_still_has_the_calls_that_we_make():
+    assert all(hasattr(torch.distributed.Store, name) for name in ("clone", "append", "multi_get", "compare_set"))

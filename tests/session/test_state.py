@@ -68,6 +68,7 @@ def test_every_sequence_of_events_keeps_the_rules():
 )
 def test_the_exit_code(asked, has_failed, code):
     assert state.exit_code(asked, has_failed) == code
+    assert state.exit_code(asked, has_failed, is_cut_short=True) == (code if has_failed or asked else 143)
 
 
 @pytest.mark.swallows
@@ -101,8 +102,8 @@ def test_every_sequence_of_calls_gives_one_run_and_accounts_for_each_row(here, m
     def stage(error=None):
         nonlocal has_failed
         has_failed = error is not None
-        with contextlib.suppress(KeyError), stages.in_launcher([context], None, True), stages.in_core([context]):
-            stages.join(context, ONLY_CORE, True)
+        with contextlib.suppress(KeyError), stages.in_launcher([context], None, True, False), stages.in_core([context]):
+            stages.join(context, ONLY_CORE)
             row()
             if error:
                 raise error

@@ -14,7 +14,9 @@ WAYS = ["fsdp", "hybrid", "tensor", "both"]
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    return Job(tmp_path_factory.mktemp("job"), "watched_shards.py", *WAYS, "one rank", "leaving", "fault").wait()
+    return Job(
+        tmp_path_factory.mktemp("job"), "watched_shards.py", *WAYS, "one rank", "leaving", "leaving at once", "fault"
+    ).wait()
 
 
 def each(kinds):
@@ -46,6 +48,11 @@ def test_no_rank_is_left_alone_in_a_collective(job, way, steps, warning):
     assert run.series("tag") == common.tags(3) and warning in text
 
 
+def test_a_rank_that_stops_before_the_first_step_is_not_waited_for(job):
+    run = job.run("leaving at once")
+    assert (run.series("tag"), watched(run)) == (common.tags(3), set())
+
+
 def assert_like_the_whole_model(job, way, first_step):
     run, seen = job.run(way), torch.load(job.folder / "whole.pt")
     assert run.series("tag") == common.tags(7) and len(watched(run)) == 8 and said(job, way) == []
@@ -71,9 +78,12 @@ def test_xla_fsdps_padded_parts_have_the_statistics_of_a_whole_copy(tmp_path):
 @pytest.mark.xla
 @pytest.mark.slow
 def test_xla_fsdps_other_ways_on_threads(tmp_path):
-    job = Job(tmp_path, "watched_xla_shards.py", "rows", "each core", "one core", "joined", layout="2x2").wait()
+    job = Job(
+        tmp_path, "watched_xla_shards.py", "rows", "each core", "one core", "joined", "changed", layout="2x2"
+    ).wait()
     assert_like_the_whole_model(job, "rows", 0)
     assert_like_the_whole_model(job, "each core", 1)
+    assert len(job.run("changed").series("gradients/0.weight")) == 3 and "first settings" in said(job, "changed")[0]
     for way, warning in (("one core", "on every rank"), ("joined", "has flattened")):
         (text,) = said(job, way)
         assert warning in text and job.run(way).series("tag") == common.tags(7) and not watched(job.run(way))

@@ -44,6 +44,11 @@ def train(fabric, way):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, foreach=False)
     if way != "one rank" or rank == 0:
         logger.watch(model, "all", 1)
+    if way == "leaving at once":
+        with torch.no_grad():  # the model now holds gathered parameters
+            model(common.X)
+        if rank == 0:
+            logger.experiment.unwatch(model)
     for step in range(STEPS):
         if (way, step, rank) == ("leaving", 1, 2):
             logger.experiment.unwatch(model)

@@ -37,6 +37,10 @@ def train(fabric, way):
     if way == "each core" or (way == "one core" and fabric.global_rank == 0):
         fabric.logger.watch(model, "all", 1)
     for step in range(7):
+        if (way, fabric.global_rank, step) == ("changed", 0, 0):
+            fabric.logger.watch(model, "gradients", 2)
+        if (way, fabric.global_rank, step) == ("changed", 0, 3):
+            fabric.logger.experiment.unwatch(model)
         x = common.X[fabric.global_rank :: fabric.world_size].to(fabric.device)
         fabric.log("tag", step_of(model, optimizer, fabric.backward, x) * 0 + 100 * step, step)
         note("compiles", way=way, step=step, count=torch_xla._XLAC._xla_counter_value("UncachedCompile"))

@@ -18,6 +18,7 @@ def count(folder: SharedFolder, rank: int, world: int, connected: threading.Even
     host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
     if host is None or port is None:
         return
+    key = torch.store_key(f"arrived-{torch.restart_count()}")
     store, wait = None, min(timeout / 4, _PATIENCE)
     while not connected.wait(wait):
         arrived, wait = None, _PERIOD
@@ -25,8 +26,8 @@ def count(folder: SharedFolder, rank: int, world: int, connected: threading.Even
             if store is None:
                 socket.create_connection((host, int(port)), _PERIOD).close()  # torch's client would print its retries
                 store = torch.store_at(host, int(port))
-                store.add(torch.store_key("arrived"), 1)
-            arrived = store.add(torch.store_key("arrived"), 0)
+                store.add(key, 1)
+            arrived = store.add(key, 0)
         except (OSError, RuntimeError):
             notices.log.debug("Could not count the ranks", exc_info=True)
         folder.post(notes.ARRIVALS, describe(rank, arrived, world, f"{host}:{port}"), keep=False)

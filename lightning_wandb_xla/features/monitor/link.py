@@ -13,7 +13,7 @@ from lightning_wandb_xla.features.channel import Channel
 from lightning_wandb_xla.features.following import CoreFeature
 from lightning_wandb_xla.features.monitor import beats, stacks
 from lightning_wandb_xla.features.monitor.remote import Bulletin, Inbox, Outbox
-from lightning_wandb_xla.job import notes, tickets
+from lightning_wandb_xla.job import ledger, notes
 from lightning_wandb_xla.ranks.cores import Core
 from lightning_wandb_xla.run.rows import Row
 from lightning_wandb_xla.upstream import places, python, torch
@@ -28,7 +28,7 @@ class _Link:
 
     def __init__(self, channel: Channel, core: Core) -> None:
         self._folder, self._once, self._ordinal = channel.folder, channel.once, core.ordinal
-        self._stage, self._timeout = channel.owner.tickets.stage, channel.owner.plan.options.stall_timeout
+        self._stage, self._timeout = channel.owner.ledger.stage, channel.owner.plan.options.stall_timeout
         self._period = PERIOD if self._timeout is None else min(PERIOD, self._timeout / 16)
         self._stopped, self._patience = threading.Event(), 0.0
         self._folder.post(notes.LINKED, keep=False)
@@ -47,7 +47,7 @@ class _Link:
                 if (store := torch.own_store()) is not None:
                     return self._collect(store) if self._ordinal == 0 else self._send(store)
             except RuntimeError as error:
-                tickets.warn_of_lost_store(self._once, error)
+                ledger.warn_of_lost_store(self._once, error)
             self._folder.remove(notes.LINKED, notes.REMOTE_BEATS)
 
     def _goes_on(self) -> bool:
@@ -68,7 +68,7 @@ class _Link:
             if (beat := beats.of_core(self._folder.path, self._ordinal)) is not None:
                 now = time.monotonic()
                 has_paused = self._timeout is not None and now > beat.moved_at + self._timeout / 2
-                stack = places.stack_of(python.thread_frames().get(beat.thread)) if has_paused else ()
+                stack = places.stack_of(python.frame_of(beat.thread)) if has_paused else ()
                 is_compiling = stacks.sighting(beat, (), now).is_compiling
                 bulletin = Bulletin(beat.ordinal, beat.step, beat.position, beat.lead_time, is_compiling)
                 outbox.send(bulletin, stack, self._folder.read(evidence))
@@ -83,7 +83,7 @@ class LinkHosts(CoreFeature[_Link | None]):
 
     def start(self, core: Core) -> _Link | None:
         is_elsewhere = not self.channel.folder.has(notes.RUN)
-        return _Link(self.channel, core) if tickets.has_store(core) and (core.ordinal == 0 or is_elsewhere) else None
+        return _Link(self.channel, core) if ledger.has_store(core) and (core.ordinal == 0 or is_elsewhere) else None
 
     def on_row(self, row: Row, core: Core) -> None:
         self._has_logged = True
