@@ -48,6 +48,12 @@ class Ledger:
         self._poll: Future[None] | None = None
         self._lock = threading.RLock()
 
+    def begin(self, stage: str) -> None:
+        """Go on to a new stage. A rank may have told of the last one's failure after that was cleared."""
+        with self._lock:
+            self.stage = stage
+            self._folder.remove(notes.TOLD.of(os.getpid()))
+
     def tell(self, core: Core | None, cause: Cause) -> None:
         """Send what has ended the caller, and note what came before it. Call it before the cause is noted here."""
         sent = self.stage, cause.kind == outcome.SIGTERM
@@ -86,9 +92,11 @@ class Ledger:
 
     def _fetch(self, store: Any) -> None:
         stage, key = self.stage, self._key("causes")
-        if store.check([key]) and (stage, len(text := store.get(key))) != self._noted:
-            self._noted = stage, len(text)
-            self._folder.post(notes.TOLD.of(os.getpid()), list(map(json.loads, text.splitlines())), keep=False)
+        text = store.get(key) if store.check([key]) else b""
+        with self._lock:
+            if text and stage == self.stage and (stage, len(text)) != self._noted:
+                self._noted = stage, len(text)
+                self._folder.post(notes.TOLD.of(os.getpid()), list(map(json.loads, text.splitlines())), keep=False)
 
     def _start(self, work: Callable[[Any], None]) -> Future[None]:
         def task() -> None:

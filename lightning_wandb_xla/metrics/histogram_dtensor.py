@@ -5,6 +5,7 @@ Guaranteed: a rank whose own part fails, as for lack of memory, still takes part
 """
 
 import collections
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -20,9 +21,12 @@ from lightning_wandb_xla.metrics.histogram import BINS, CHUNK, Stats, Values, ma
 _SQUARES, _NONFINITE, _PRESENT, _FAULTS = range(BINS, BINS + 4)
 
 
-def is_measurable(tensor: Any) -> bool:
-    """False for a large tensor that is still a sum over ranks: adding that up would be no small collective."""
-    return not any(place.is_partial() for place in tensor.placements) or tensor.numel() <= CHUNK
+def too_costly(tensors: Sequence[Any]) -> list[int]:
+    """Return the indices of those that are still sums over ranks, past the few that a small collective can add up."""
+    partial = [i for i, one in enumerate(tensors) if one is not None and any(at.is_partial() for at in one.placements)]
+    partial.sort(key=lambda i: tensors[i].numel())
+    totals = itertools.accumulate(tensors[i].numel() for i in partial)
+    return [i for i, total in zip(partial, totals, strict=True) if total > CHUNK]
 
 
 def is_true_anywhere(flag: bool, parameters: Sequence[Any]) -> bool:

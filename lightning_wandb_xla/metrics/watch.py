@@ -9,20 +9,20 @@ import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-import wandb
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from lightning_wandb_xla import notices
 from lightning_wandb_xla.job import notes
 from lightning_wandb_xla.job.folder import SharedFolder
-from lightning_wandb_xla.metrics import histogram, steps
+from lightning_wandb_xla.metrics import histogram, steps, watch_parameters
 from lightning_wandb_xla.metrics.recorder import Recorder
 from lightning_wandb_xla.metrics.summary import Summary
 from lightning_wandb_xla.metrics.watch_dtensors import DTensorWatch
 from lightning_wandb_xla.metrics.watch_optimizers import Optimizers
+from lightning_wandb_xla.metrics.watch_parameters import Named
 from lightning_wandb_xla.notices import Once
 from lightning_wandb_xla.ranks import cores, ownership
 from lightning_wandb_xla.run.connection import Connection
@@ -35,14 +35,6 @@ KINDS = {"gradients": ("gradients",), "parameters": ("parameters",), "all": ("gr
 _GONE = (
     "values that are cleared or changed between the optimizer's step and the next sync, unless every core calls it:"
     " keeping them would change this core's graph alone. Call watch() on every core, or before the launch"
-)
-_SPMD = (
-    "an SPMD model on several hosts unless it knows that each host watches it. Call watch() before the model is moved"
-    " to the device, or give the logger watch_model="
-)
-_NOT_ALL = (
-    "sharded parameters such as {!r} unless it knows that every rank watches them. Call watch() on every rank, or give"
-    " the logger watch_model=, which a TPU pod needs"
 )
 
 
@@ -84,12 +76,6 @@ class Watch:
     everywhere: bool | None
 
 
-class _Named(NamedTuple):
-    name: str
-    tensor: Tensor
-    shard: xla_fsdp.Shard | None = None
-
-
 class Watcher:
     """One core's watch of one model. It does not keep the model alive."""
 
@@ -108,7 +94,7 @@ class Watcher:
         #: Gives the x-axis. Without it, our values join the next row that is logged.
         self._trainer: Callable[[], Any] = lambda: None
         self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._lone_gradients: list[tuple[_Named, int]] = []
+        self._lone_gradients: list[tuple[Named, int]] = []
         self._scale = 1.0  # by which this step's gradients are too large
         self._to_hand_over: list[Callable[[], None]] = []
         self._data: dict[str, Any] = {}  # this step's row, which the gradients begin
@@ -216,7 +202,7 @@ class Watcher:
             xla.after_next_sync(self._detect_all_cores_watch)
         if self._log_graph and (connection := self._context.writer()) is not None and connection.is_live:
             self._log_graph = False
-            connection.run.summary[f"graph_{self.index}"] = _graph(self.model or nn.Module())
+            connection.run.summary[f"graph_{self.index}"] = watch_parameters.graph(self.model or nn.Module())
 
     def _detect_all_cores_watch(self) -> None:
         """Find out whether every core watches. By the end of the first step, each has called ``watch`` if it will."""
@@ -236,31 +222,11 @@ class Watcher:
     def _writer(self) -> Connection | None:
         return None if self.is_silent else self._context.writer()
 
-    def _parameters(self) -> list[_Named]:
-        """Return those that this class measures, and say why any other is left out."""
-        visible, parts = [], xla_fsdp.shards(self.model or nn.Module())
-        may_miss_hosts = not self._everywhere and xla.is_spmd()
-        for name, parameter in self._named():
-            shard = parts.get(id(parameter))
-            if parameter.is_complex():
-                self._cannot("complex", f"complex parameters such as {name!r}")
-            elif torch.is_dtensor(parameter):
-                continue
-            elif shard is not None and not shard.is_joined:
-                if self._is_on_all_hosts():
-                    visible.append(_Named(self._prefix + shard.name, parameter, shard))
-                elif self._everywhere is not None or max(self._steps.values(), default=0) > 1:  # else we may yet learn
-                    self._cannot("not all", _NOT_ALL.format(shard.name))
-            elif torch.is_sharded(parameter):
-                name = name if shard is None else shard.name
-                self._cannot(
-                    "sharded", f"parameters such as {name!r}, which FSDP 1 or DeepSpeed has flattened or cut up"
-                )
-            elif may_miss_hosts and xla.holds(parameter):
-                self._cannot("spmd", _SPMD)
-            elif parameter.numel():
-                visible.append(_Named(self._prefix + name, parameter))
-        return visible
+    def _parameters(self) -> list[Named]:
+        may_yet_learn = self._everywhere is None and max(self._steps.values(), default=0) <= 1
+        sees_fsdp = None if may_yet_learn else self._is_on_all_hosts()
+        found = watch_parameters.visible(self.model or nn.Module(), bool(self._everywhere), sees_fsdp, self._cannot)
+        return [one._replace(name=self._prefix + one.name) for one in found]
 
     @property
     def _prefix(self) -> str:
@@ -285,7 +251,7 @@ class Watcher:
         row: dict[str, Any] = {}
         names, part = [name for name, parameter in self._named() if torch.is_dtensor(parameter)], self._dtensors
         if names and (part is None or not part.is_agreed):
-            self._cannot("not all", _NOT_ALL.format(names[0]))
+            self._cannot("not all", watch_parameters.NOT_ALL.format(names[0]))
         if part is None:
             return row
         if part.fault is not None:
@@ -329,7 +295,7 @@ class Watcher:
             recorder = self._context.recorder
             self._to_hand_over.append(lambda: recorder.after_rows(functools.partial(send, sink), rows=1))
 
-    def _summarize(self, kind: str, named: list[_Named], optimizer: Optimizer) -> None:
+    def _summarize(self, kind: str, named: list[Named], optimizer: Optimizer) -> None:
         """Add the statistics of XLA tensors to this step's row, once they have been read."""
         is_writer, data, names = self._writer() is not None, self._data, [one.name for one in named]
         if not named or not (is_writer or self._everywhere):
@@ -350,18 +316,8 @@ class Watcher:
         self._to_hand_over.append(lambda: self._context.recorder.when_read(summary, keys, job, rows=0))
 
 
-def _as_row(kind: str, named: list[_Named], scale: float = 1.0) -> dict[str, Any]:
+def _as_row(kind: str, named: list[Named], scale: float = 1.0) -> dict[str, Any]:
     row: dict[str, Any] = {}
     for one, stats in zip(named, histogram.stats_of_all([one.tensor for one in named]), strict=True):
         row.update(stats.divided_by(scale).as_row(kind, one.name))
     return row
-
-
-def _graph(model: nn.Module) -> Any:
-    graph = wandb.Graph("torch")
-    for name, module in model.named_modules():
-        if name and next(module.children(), None) is None:
-            shapes = [(key, list(parameter.shape)) for key, parameter in module.named_parameters()]
-            sizes = [parameter.numel() for parameter in module.parameters()]
-            graph.add_node(id=name, name=name, class_name=str(module), parameters=shapes, num_parameters=sizes)
-    return graph

@@ -111,13 +111,10 @@ class DTensorWatch:
         if histogram_dtensor.is_true_anywhere(self._is_leaving, parameters):
             self.is_agreed = False
             return steps.forget(self)
-        tensors = []
-        for name, parameter in named:
-            gradient = parameter.grad if id(parameter) in held else None
-            tensor = gradient if kind == "gradients" else parameter
-            if tensor is not None and not histogram_dtensor.is_measurable(tensor):
-                self.unreduced, tensor = [name], None
-            tensors.append(tensor)
+        gradients = [parameter.grad if id(parameter) in held else None for parameter in parameters]
+        tensors = gradients if kind == "gradients" else list(parameters)
+        for i in histogram_dtensor.too_costly(tensors):
+            self.unreduced, tensors[i] = [named[i][0]], None
         for (name, _), stats in zip(named, histogram_dtensor.stats_of_all(parameters, tensors), strict=True):
             if stats is not None:
                 self.found[kind, name] = stats

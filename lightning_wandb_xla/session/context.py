@@ -6,8 +6,8 @@ A thread that takes several of our locks takes them in this order:
 2. ``Context.opening``: it is being created or attached to; inside that, ``opening._creating``
 3. ``Registry.lock``: the process's list of loggers; inside that, ``patching``'s
 4. ``Relay``'s; then ``Backlog._syncing``, ``Snapshot._computing`` and ``Backlog._sending``
-5. A feature's own
-6. Those that wait for no other: ``Context._changing``, ``Sender``'s, ``Losses``', ``Ledger``'s and the folder's
+5. A feature's own; then ``Ledger``'s
+6. Those that wait for no other: ``Context._changing``, ``Sender``'s, ``Losses``' and ``SharedFolder.lock``
 
 All are re-entrant, since a signal handler may run while its thread holds one.
 """

@@ -187,7 +187,7 @@ def join(context: Context, core: Core) -> None:
         message = sharing.exchange(_message(context, core, error), core)
         if message.error and error is None:
             raise RuntimeError(f"Rank 0 could not open the W&B run: {message.error}")
-        context.ledger.stage = message.stage or context.ledger.stage
+        context.ledger.begin(message.stage or context.ledger.stage)
         if message.handle and core.ordinal != 0:
             _follow_writer(context, core, message)
     if error is not None:

@@ -79,6 +79,15 @@ def test_only_the_first_few_errors_are_stored_and_a_later_stage_has_none(store, 
         failures.clear(main)
 
 
+def test_what_is_told_late_of_one_stage_does_not_fail_the_next(store, tmp_path):
+    writer = Ledger(main := folder_in(tmp_path, "0"), Once())
+    Ledger(folder_in(tmp_path, "1"), Once()).tell(core(1), Cause(outcome.ERROR, "late"))
+    writer.poll(core(0)), writer.wait()
+    assert failures.found(main)
+    writer.begin("next")
+    assert not failures.found(main)
+
+
 def test_an_error_is_heard_after_many_ranks_sigterm_and_echoes(store, tmp_path):
     causes = [Cause(outcome.SIGTERM)] * 20 + [Cause(outcome.ECHO, "echo")] * 20 + [Cause(outcome.ERROR, "disk full")]
     for ordinal, cause in enumerate(causes):

@@ -1,5 +1,7 @@
 """``watch`` of sharded models, against the whole tensors."""
 
+from unittest import mock
+
 import common
 import pytest
 import torch
@@ -7,7 +9,7 @@ from harness import Job
 from histogram_cases import assert_matches_numpy
 from reports import said
 
-from lightning_wandb_xla.metrics import histogram
+from lightning_wandb_xla.metrics import histogram, histogram_dtensor
 
 WAYS = ["fsdp", "hybrid", "tensor", "both"]
 
@@ -96,3 +98,12 @@ def test_on_a_pod_xla_fsdp_needs_watch_model(tmp_path):
     (warning,) = job.warnings
     assert "which a TPU pod needs" in warning and not watched(job.run("host0/each core"))
     assert len(watched(job.run("host0/flat"))) == 8
+
+
+def test_only_the_smallest_unreduced_gradients_are_copied():
+    def tensor(size, is_partial):
+        return mock.Mock(numel=lambda: size, placements=[mock.Mock(is_partial=lambda: is_partial)])
+
+    half = histogram.CHUNK // 2
+    tensors = [tensor(half + 1, True), None, tensor(9 * half, False), tensor(half, True), tensor(5, True)]
+    assert histogram_dtensor.too_costly(tensors) == [0]
