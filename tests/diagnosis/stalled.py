@@ -101,7 +101,7 @@ def with_accelerate(index, tracker):
 
 
 def compile_for_long(logger):
-    """A graph grows until its compile outlasts the timeout."""
+    """A graph grows until its compile outlasts the timeout. Others as large follow, until the test has seen enough."""
     import torch_xla
     import torch_xla.distributed.spmd as xs
 
@@ -115,7 +115,8 @@ def compile_for_long(logger):
         sharded.cpu()
     begun, ended = xla_counters.compiles_begun_and_ended()
     note("counters", begun=begun, ended=ended)
-    for size in (200 * 2**power for power in range(8)):
+    size = 200
+    while not os.path.exists(f"{os.environ['JOB_NOTES']}.compile"):
         x = torch.ones(4, 4).to("xla")
         for i in range(size):
             x = (x @ x).tanh().roll(i % 3 + 1, 0).cumsum(1)
@@ -124,8 +125,7 @@ def compile_for_long(logger):
         optimizer.optimizer.step()
         start = time.monotonic()
         torch_xla.sync()
-        if time.monotonic() > start + 6:
-            return
+        size += 1 if time.monotonic() > start + 3 else size
 
 
 if __name__ == "__main__":

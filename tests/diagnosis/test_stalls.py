@@ -102,8 +102,10 @@ def test_fabric_and_accelerate_have_both_options(tmp_path, way, setup, layout):
 @slow
 @pytest.mark.xla
 def test_a_long_compile_is_no_stall_even_after_reads_of_a_sharded_tensor(tmp_path):
-    job = Job(tmp_path, "stalled.py", "tpu", "compile", layout="2x1").wait()
-    assert re.search(r"core 0 is compiling, at step \d+, in stalled.py:\d+; a long compile is no hang", job.output)
+    job = Job(tmp_path, "stalled.py", "tpu", "compile", layout="2x1")
+    until(lambda: re.search(r"core 0 is compiling, at step \d+, in stalled.py:\d+; a long compile is no", job.output))
+    job.tell("compile")
+    job.wait()
     assert job.note("counters")["ended"] > job.note("counters")["begun"]
     assert (job.run().tags, alerts(job.run()), "Stalled" in job.output) == ([], [], False)
 

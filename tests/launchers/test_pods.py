@@ -62,12 +62,12 @@ def test_the_other_host_writes_a_companion_run_under_per_core(job, run):
 
 
 @pytest.mark.slow
-def test_fabric_makes_one_run_and_other_hosts_know_only_a_given_id(tmp_path):
+def test_fabric_makes_one_run_whose_id_every_host_knows(tmp_path):
     job = Job(tmp_path, "fabric_launches.py", "tpu", "loggers", "named", layout="1x2", hosts=2, first_core=2).wait()
-    for way, elsewhere in (("loggers", None), ("named", "named")):
+    for way in ("loggers", "named"):
         run = job.run(f"host1/{way}")
         assert run.series("tag") == common.tags(3) and run.exit_code == 0
-        assert {(note["host"], note["version"]) for note in job.notes(way)} == {(1, run.id), (0, elsewhere)}
+        assert {(note["host"], note["version"]) for note in job.notes(way)} == {(1, run.id), (0, run.id)}
     assert len(job.runs) == 2
 
 
