@@ -55,9 +55,8 @@ def _before_wandbs_exit(original: Any, service: Any, *args: Any, **kwargs: Any) 
 
 def _at_exit() -> None:
     error = sys.exc_info()[1] or python.uncaught_error()
-    script_code = (0 if python.is_interactive() else wandb_service.script_exit_code()) or int(
-        failures.is_failure(error)
-    )
+    given_code = 0 if python.is_interactive() else wandb_service.script_exit_code()
+    script_code = given_code or int(failures.is_failure(error))
     latest = registry.latest()
     with signals.protected():
         for context in list(registry.active):

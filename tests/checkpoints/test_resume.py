@@ -177,7 +177,7 @@ def test_a_fabric_script_serves_the_first_start_and_the_restart(online, name):
             fabric = common.L.Fabric(accelerator="cpu", devices=1, loggers=logger)
             state = {"model": fabric.setup_module(torch.nn.Linear(2, 1)), "step": 0}
             if attempt:
-                assert fabric.load(f"saved/{name}", state, strict=True, weights_only=True) == {}
+                assert fabric.load(f"saved/{name}", state, strict=True) == {}
             fabric.log("tag", 100.0 * state["step"], state["step"])
             state["step"] += 1
             fabric.save(f"saved/{name}", state, filter={"model": lambda key, value: True})

@@ -114,7 +114,8 @@ def test_under_ddp(tmp_path):
 
 
 def test_a_log_reaches_the_run_if_the_writer_dies_while_saving_it(tmp_path):
-    job = Job(tmp_path, "unhealthy.py", "ddp_fork", "killed").wait()
+    job = Job(tmp_path, "unhealthy.py", "ddp_fork", "killed")
+    job.wait(swallows=["by peer"])  # Lightning's SIGTERM handler may raise that while rank 1 is leaving
     assert "out 0\n" in log_of(job.run("killed"), 0)
     assert "SIGKILL" in (job.run("killed").path / "files/failure.txt").read_text()
 

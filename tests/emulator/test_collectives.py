@@ -20,7 +20,7 @@ HANGS = {
     "reads_what_the_others_drop": ["Mismatched collective", "Core 3 ran it by reading a tensor at {line}.", READ],
     "reads_as_the_others_return": ["Abandoned collective", "Core 0 ran it by reading a tensor at {line}.", READ],
     "fit_with_a_peek": ["Mismatched collective", "Core 1 ran it by reading a tensor at {line}.", READ],
-    "fit_with_a_batch_less": ["hook ModelCheckpoint.on_train_epoch_end", "core 1 is at step 2", "Core 1 ran out of"],
+    "fit_with_a_batch_less": ["on_train_epoch_end (model_checkpoint.py", "core 1 is at step 2", "Core 1 ran out of"],
     "keeps_what_the_others_drop": ["core 1 is in all_reduce(sum, float32[1]) from {line}", "Keep the result"],
     "other_shape": ["core 2 is in all_reduce(sum, float32[2]) from {line}", CALL],
     "other_scale": ["from {line}. They differ in scale: 1.0 and 2.0", CALL],
