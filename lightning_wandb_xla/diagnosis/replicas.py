@@ -19,6 +19,7 @@ from lightning_wandb_xla.diagnosis import trace
 from lightning_wandb_xla.diagnosis.evidence import Evidence
 from lightning_wandb_xla.metrics import backlog
 from lightning_wandb_xla.metrics.snapshot import Snapshot
+from lightning_wandb_xla.metrics.steps import parameters_of
 from lightning_wandb_xla.upstream import places, xla
 from lightning_wandb_xla.upstream import torch as upstream_torch
 
@@ -75,7 +76,7 @@ class Weights:
 
 def _sample(optimizer: Optimizer) -> list[Tensor]:
     """Return the smallest parameters, half of them matrices: biases often start at zero, whatever the seed."""
-    whole = [one for group in optimizer.param_groups for one in group["params"] if _is_replicated(one)]
+    whole = [one for one in parameters_of(optimizer) if _is_replicated(one)]
     whole.sort(key=lambda one: one.numel())
     matrices, others = ([one for one in whole if (one.dim() > 1) is wanted] for wanted in (True, False))
     half = _MOST_TENSORS // 2

@@ -23,6 +23,8 @@ from lightning_wandb_xla.upstream import python
 FLUSH_DEADLINE = 5.0
 WORKER_DEADLINE = 10.0
 FINISH_DEADLINE = 8.0
+#: The exit code of a process that SIGTERM has ended.
+TERMINATED = 128 + signal.SIGTERM
 
 Action = Callable[[], None]
 
@@ -95,7 +97,7 @@ class _OnTerm:
         """Do what the handler would, for a main thread that cannot run it. Only that one could restore the default."""
         if self._is_needed() and not self._is_running:
             self._save(fatal=True, done=False)
-            os._exit(128 + signal.SIGTERM)
+            os._exit(TERMINATED)
 
     def _save(self, fatal: bool, done: bool) -> None:
         self._is_running = True

@@ -86,9 +86,8 @@ def _newest(fs: Any, path: str) -> str | None:
         return path
 
     named = [file for file in fs.find(path) if os.path.splitext(file)[1] in _ENDINGS]
-    files = [
-        file for file in named if not os.path.basename(file).startswith(".") and fs.exists(file)
-    ]  # a link may dangle
+    visible = [file for file in named if not os.path.basename(file).startswith(".")]
+    files = [file for file in visible if fs.exists(file)]  # a link may be dangling
     newest_first = sorted(files, key=lambda file: (fs.modified(file), file), reverse=True)
     return next((file for file in newest_first if _is_checkpoint(fs, file)), None)
 

@@ -14,7 +14,7 @@ from lightning_wandb_xla.run import ending
 from lightning_wandb_xla.session import closer, connecting, current, opener
 from lightning_wandb_xla.session.context import Context
 from lightning_wandb_xla.session.registry import registry
-from lightning_wandb_xla.session.state import TERMINATED, Ender, Event
+from lightning_wandb_xla.session.state import Ender, Event
 from lightning_wandb_xla.upstream import patches, python, wandb_service
 
 #: The most threads that ending a run needs, beside the one that finishes it.
@@ -111,7 +111,7 @@ def _flush_on_sigterm() -> None:
 
 def _finish_on_sigterm() -> None:
     """End all runs at the same time, so that one deadline covers them."""
-    code, tasks = TERMINATED, []
+    code, tasks = signals.TERMINATED, []
     for context in list(registry.active):
         if context.state.ends_here:
             finish = functools.partial(closer.finish_run, context, None if context.state.is_superseded else code)

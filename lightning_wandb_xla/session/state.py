@@ -28,9 +28,7 @@ import enum
 from typing import Any, NamedTuple
 
 from lightning_wandb_xla.job.handle import Handle
-
-#: The exit code of a process that SIGTERM has ended.
-TERMINATED = 143
+from lightning_wandb_xla.job.signals import TERMINATED
 
 
 class Phase(enum.Enum):
