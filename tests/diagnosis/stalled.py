@@ -46,6 +46,11 @@ class Model(common.Regression):
     def has(self, fault):
         return fault in faults and self.global_step == STEPS[fault] and self.global_rank == core_of(fault, self.trainer)
 
+    def configure_callbacks(self):
+        if "late" in faults:  # before the ranks connect
+            pause("late")
+        return []
+
     def training_step(self, batch):
         if self.has("suspended"):
             keep_moving(self.logger)
@@ -133,6 +138,8 @@ if __name__ == "__main__":
     sys.path.append(Path("ignored by Python"))
     if faults == ["compile"]:
         compile_for_long(XlaSafeWandbLogger(stall_timeout=1))
+    elif faults == ["late"]:
+        common.trainer(XlaSafeWandbLogger(stall_timeout=TIMEOUT), setup, devices=1, num_nodes=2).fit(Model())
     elif faults == ["accelerate"]:
         from lightning_wandb_xla.accelerate import XlaSafeWandbTracker
 

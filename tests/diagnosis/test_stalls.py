@@ -5,6 +5,7 @@ import re
 import signal
 import threading
 import time
+from types import SimpleNamespace
 
 import common
 import pytest
@@ -16,7 +17,9 @@ from stalled import TIMEOUT
 
 from lightning_wandb_xla import XlaSafeWandbLogger, deadline
 from lightning_wandb_xla.accelerate import XlaSafeWandbTracker
-from lightning_wandb_xla.features.monitor import watchdog
+from lightning_wandb_xla.features.monitor import arrivals, server, watchdog
+from lightning_wandb_xla.job import notes
+from lightning_wandb_xla.job.folder import SharedFolder
 from lightning_wandb_xla.testing import read_run, reader
 
 slow = pytest.mark.slow
@@ -132,6 +135,28 @@ def test_a_job_that_waits_for_its_ranks_says_how_many_have_arrived(tmp_path, str
     until(lambda: any("2 of 4 ranks have arrived" in file.read_text() for file in tmp_path.glob("**/files/stall.txt")))
     assert "Stalled: the job has not started: 2 of 4 ranks have arrived at 127.0.0.1" in job.output
     job.kill()
+
+
+@slow
+def test_a_report_on_a_slow_start_does_not_hide_that_ranks_are_missing(tmp_path):
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "NODE_RANK": "0", "TMPDIR": str(tmp_path)}
+    job = Job(tmp_path, "stalled.py", "ddp", "late", env=env)
+    verdict, _ = verdict_of(job, "late")
+    assert verdict.startswith("the job has not started: no core has arrived")
+    job.tell("late")
+    until(lambda: "Stalled: the job has not started: 1 of 2 ranks has arrived" in job.output, 60)
+    job.kill()
+
+
+def test_ranks_that_take_turns_to_find_no_one_make_no_progress(tmp_path, monkeypatch):
+    folder, looks, are_slow = SharedFolder(str(tmp_path)), [], []
+    monkeypatch.setattr(server, "Server", lambda channel, look: looks.append(look))
+    monkeypatch.setattr(server, "time", SimpleNamespace(monotonic=lambda: 4 * len(are_slow)))  # 4 s between looks
+    server.Startup(SimpleNamespace(folder=folder), timeout=10)
+    for rank in [2, 3, 2, 3]:
+        folder.post(notes.ARRIVALS, arrivals.describe(rank, None, 4, "127.0.0.1:1"))
+        are_slow.append(looks[0]())
+    assert are_slow == [False, False, False, True]
 
 
 @slow

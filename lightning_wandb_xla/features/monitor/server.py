@@ -55,16 +55,18 @@ class Startup:
 
     def __init__(self, channel: Channel, timeout: float) -> None:
         self._path, self._timeout, self._is_over = channel.folder.path, timeout, False
-        self._folder, self._arrivals = channel.folder, None
+        self._folder = channel.folder
+        self._counts_seen: set[str] = set()
         self._beat = Beat(beats.STARTING, os.getpid(), threading.get_ident(), 0, 0, 0, time.monotonic())
         self._file = BeatFile(self._path, f"start{os.getpid()}")
         self._server = Server(channel, self._look)
 
     def _look(self) -> bool:
-        arrivals = self._folder.read(notes.ARRIVALS)
-        if None not in (arrivals, self._arrivals) and arrivals != self._arrivals:  # one more rank is progress
+        # Each new count of ranks is progress, the first too. A host's ranks may take turns to repeat their own.
+        count = self._folder.read(notes.ARRIVALS)
+        if count is not None and count not in self._counts_seen:
+            self._counts_seen.add(count)
             self._beat = self._beat._replace(moved_at=time.monotonic())
-        self._arrivals = arrivals
         self._is_over = self._is_over or bool(beats.of_cores(self._path))
         is_slow = not self._is_over and time.monotonic() > self._beat.moved_at + self._timeout / 2
         if is_slow:
