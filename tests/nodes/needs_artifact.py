@@ -1,4 +1,4 @@
-"""SETUP WHO: these ranks ask for an artifact in ``setup``. Rank 0 comes last."""
+"""SETUP WHO [SECONDS]: these ranks ask for an artifact in ``setup``, and wait so long for W&B. Rank 0 comes last."""
 
 import sys
 from pathlib import Path
@@ -7,8 +7,12 @@ import common
 from common import note
 
 from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.session import artifacts
 
-setup, who = sys.argv[1:]
+setup, who, *seconds = sys.argv[1:]
+if seconds:
+    artifacts.DEADLINE = float(seconds[0])
+    common.count_calls(artifacts, "_api")
 
 
 class Model(common.Regression):

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import threading
 
 import common
 import pytest
@@ -17,7 +18,8 @@ class WithArtifact(Backend):
 
     def __init__(self, url):
         super().__init__(url)
-        self.uses = []
+        self.uses, self.may_answer = [], threading.Event()
+        self.may_answer.set()
 
     def handle(self, path, body):
         if not path.startswith("/download/"):
@@ -27,6 +29,7 @@ class WithArtifact(Backend):
         return {"version": 1, "contents": {"a.txt": entry}, **policy} if path.endswith("manifest") else {}
 
     def ArtifactMembershipByName(self, variables):
+        self.may_answer.wait(120)
         project = {"id": "p", "internalId": "p", "name": variables["project"], "entity": {"name": variables["entity"]}}
         collection = {"__typename": "ArtifactSequence", "name": "data", "project": project}
         both = {"id": "data", "versionIndex": 3, "createdAt": "2026-01-01T00:00:00", "aliases": []}
@@ -78,6 +81,17 @@ def test_every_rank_gets_the_result_and_only_the_writer_records_the_use(tmp_path
 def test_a_rank_that_asks_alone_waits_for_no_one(tmp_path, server, backend):
     job = Job(tmp_path, "needs_artifact.py", "ddp_fork", "one", env=server.env).wait()
     assert (got(job), backend.uses) == ([(1, CONTENT, "v3")], [])
+
+
+@pytest.mark.slow
+def test_a_rank_waits_once_for_a_server_that_does_not_answer_and_then_trains(tmp_path, server, backend):
+    backend.may_answer.clear()
+    job = Job(tmp_path, "needs_artifact.py", "ddp_fork", "one", 2, env=server.env)
+    job.await_note("got")
+    backend.may_answer.set()
+    (warning,) = job.wait().warnings
+    assert (got(job), len(job.notes("_api"))) == ([(1, None, None)], 1) and "did not answer it within 2 s" in warning
+    assert [(run.series("tag"), run.exit_code) for run in server.runs] == [(common.tags(4), 0)]
 
 
 @pytest.mark.xla

@@ -78,6 +78,13 @@ def ids(job):
 
 
 @slow
+def test_sigterm_to_a_process_that_the_script_has_forked_is_no_preemption(tmp_path):
+    job = Job(tmp_path, "stops_a_child.py", env={"SLURM_JOB_ID": "7"}).wait()  # so that we wrap Lightning's handler
+    assert job.note("child")["has_heard"] and job.note("parent")["causes"] == []
+    assert (job.run().exit_code, job.run().preempted, job.run().series("tag")) == (0, False, common.tags(4))
+
+
+@slow
 def test_a_restart_that_dies_in_its_set_up_is_a_failure(tmp_path, server):
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--max-restarts", 1, "--master-port", free_port()]
     Job(tmp_path, "restarted.py", prefix=torchrun, env=server.env).wait(1)

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import types
 from unittest import mock
 
@@ -13,6 +14,7 @@ import pytest
 import torch.distributed as dist
 from harness import free_port, until
 
+from lightning_wandb_xla import deadline
 from lightning_wandb_xla.diagnosis import evidence
 from lightning_wandb_xla.features.channel import Channel
 from lightning_wandb_xla.features.monitor import link, remote
@@ -117,6 +119,20 @@ def test_a_rank_tells_of_its_sibling_that_died(store, tmp_path):
     Ledger(main := folder_in(tmp_path, "0"), Once()).tell(core(0), Cause(outcome.ECHO, "closed by peer"))
     judged = failures.judge(main)
     assert (judged.failures[0].line, judged.is_preempted) == ("core 3: its process died", False)
+
+
+def test_closing_waits_for_the_thread_that_is_in_the_store_and_starts_no_other(store, tmp_path, monkeypatch):
+    writer, is_closing = Ledger(main := folder_in(tmp_path, "0"), Once()), threading.Event()
+    Ledger(folder_in(tmp_path, "1"), Once()).tell(core(1), Cause(outcome.ERROR, "core 1"))
+    use(monkeypatch, spy := mock.Mock(wraps=store))
+    spy.check.side_effect = lambda keys: is_closing.wait(60) and store.check(keys)
+    monkeypatch.setattr(deadline, "wait", lambda task, seconds: is_closing.set() or task.result(60))
+    writer.poll(core(0))
+    writer.close()
+    assert [cause.line for cause in failures.found(main)] == ["core 1"]
+    spy.reset_mock()
+    writer.poll(core(0)), writer.tell(core(0), Cause(outcome.SIGTERM)), writer.wait()
+    assert spy.mock_calls == []
 
 
 def test_a_store_that_stops_holds_up_no_one_for_long_and_one_that_goes_costs_one_warning(tmp_path, monkeypatch):
