@@ -14,7 +14,7 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_wandb_xla.metrics import steps
-from lightning_wandb_xla.upstream import patches, patching
+from lightning_wandb_xla.upstream import patches, patching, xla_waits
 
 #: By the thread that they follow. A tuple is replaced and never changed, since its thread may be reading it.
 _followers: dict[int, tuple["Follower", ...]] = {}
@@ -92,7 +92,8 @@ def _backward(original: Any, *args: Any, **kwargs: Any) -> Any:
 def _sync(original: Any, *args: Any, **kwargs: Any) -> Any:
     for follower in _of_this_thread():
         follower.before_sync()
-    result = original(*args, **kwargs)
+    with xla_waits.timed():
+        result = original(*args, **kwargs)
     for follower in _of_this_thread():
         follower.after_sync()
     return result

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from lightning_wandb_xla.upstream import patches, python
+from lightning_wandb_xla.upstream import patches, python, xla_waits
 
 _PJRT = "torch_xla._internal.pjrt"
 _GOOGLE_PCI_VENDOR = "0x1ae0"
@@ -95,7 +95,8 @@ def holds(tensor: Any) -> bool:
 
 def wait_for_device() -> None:
     """Wait for the calling thread's device alone: a sibling's may be in a collective that is waiting for us."""
-    native()._xla_wait_device_ops(native()._xla_real_devices([native()._xla_get_default_device()]))
+    with xla_waits.timed():
+        native()._xla_wait_device_ops(native()._xla_real_devices([native()._xla_get_default_device()]))
 
 
 def after_next_sync(hook: Callable[[], None]) -> None:

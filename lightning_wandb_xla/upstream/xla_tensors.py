@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lightning_wandb_xla.upstream import xla_waits
 from lightning_wandb_xla.upstream.xla import native
 
 _NEEDED = (
@@ -88,7 +89,8 @@ def compute(tensors: Sequence[Tensor]) -> None:
     for tensor in tensors:
         by_device[tensor.device].append(tensor)
     for group in by_device.values():
-        native()._xla_sync_multi(group, devices=[], wait=False, sync_xla_data=False)
+        with xla_waits.timed():
+            native()._xla_sync_multi(group, devices=[], wait=False, sync_xla_data=False)
 
 
 def wait_for_dispatch(device: torch.device) -> None:
@@ -106,7 +108,8 @@ def read(tensors: Sequence[Tensor], is_deferred: bool = False) -> list[Tensor]:
     if len({tensor.device for tensor in tensors}) != 1:
         return [read([tensor], is_deferred)[0] for tensor in tensors]
     _deferred_reads[threading.get_ident()] += is_deferred
-    return native()._xla_get_cpu_tensors(list(tensors))
+    with xla_waits.timed():
+        return native()._xla_get_cpu_tensors(list(tensors))
 
 
 def deferred_reads() -> int:

@@ -64,6 +64,13 @@ def test_a_slow_core_and_a_slow_loader_are_told_apart(job):
 
 @pytest.mark.xla
 @pytest.mark.slow
+def test_a_quick_core_is_not_charged_for_the_time_that_our_reads_wait_for_the_slow_one(job):
+    *_, upper_quartile = statistics.quantiles(note["lead_time"] for note in job.notes("quick core"))
+    assert upper_quartile < DELAY * 0.75
+
+
+@pytest.mark.xla
+@pytest.mark.slow
 def test_shapes_that_change_get_one_warning_with_the_line(job):
     (warning,) = said(job, "shapes")
     assert re.search(r"recompiling in training: unhealthy.py:\d+ gave repeat the arguments", warning)

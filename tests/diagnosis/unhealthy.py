@@ -12,7 +12,7 @@ import wandb
 from common import note
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.features.monitor import logs
+from lightning_wandb_xla.features.monitor import beats, logs
 
 DELAY = 0.2
 
@@ -53,6 +53,8 @@ class Model(common.Regression):
     def on_train_batch_end(self, outputs, batch, index):
         if self.fault == "reads":
             outputs["loss"].item(), self.linear.weight.cpu()
+        if self.fault == "straggler" and self.global_rank == 0:
+            note("quick core", lead_time=beats.of_core(self.logger._session._context.folder.path, 0).lead_time)
         if index == 2:
             self.logger.experiment.log({"direct": 1})
 

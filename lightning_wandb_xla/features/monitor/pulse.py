@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from lightning_wandb_xla.diagnosis.loop import Follower
 from lightning_wandb_xla.features.monitor.beats import Beat, BeatFile
 from lightning_wandb_xla.ranks.cores import Core
-from lightning_wandb_xla.upstream import xla_counters
+from lightning_wandb_xla.upstream import xla_counters, xla_waits
 
 
 class Pulse(Follower):
@@ -22,8 +22,7 @@ class Pulse(Follower):
         self._began: float | None = None
         self._waited: float | None = None
         self._has_arrived = False
-        #: The seconds of this step that went on syncs, in which a quick core waits for a slow one.
-        self._synced, self._sync_began = 0.0, 0.0
+        self._device_wait_before_step = xla_waits.seconds()
         self._compiles, self._compiled_at = xla_counters.compiles_begun_and_ended(), 0.0
         self.follow()
         self.beat = Beat(core.ordinal, os.getpid(), self.thread, core.world or 0, 0, 0, time.monotonic())
@@ -56,7 +55,8 @@ class Pulse(Follower):
         self.move(step=step)
 
     def _begin_step(self) -> None:
-        self._began, self._waited, self._synced, self._has_arrived = time.monotonic(), None, 0.0, False
+        self._began, self._waited, self._has_arrived = time.monotonic(), None, False
+        self._device_wait_before_step = xla_waits.seconds()
 
     def on_batch(self, loader: object, waited: float, is_exhausted: bool) -> None:
         """It counts as progress, so that a loop without an optimizer raises no alarm."""
@@ -67,14 +67,12 @@ class Pulse(Follower):
         if not self._has_arrived:
             self._has_arrived = True
             began = self.beat.moved_at if self._began is None else self._began
-            self._advance(lead_time=max(0, time.monotonic() - began - self._synced))
+            device_wait = xla_waits.seconds() - self._device_wait_before_step
+            self._advance(lead_time=max(0, time.monotonic() - began - device_wait))
 
     def before_sync(self) -> None:
         # The two counters drift apart, so only what they do from here on says whether this sync compiles.
-        self._compiles, self._sync_began = xla_counters.compiles_begun_and_ended(), time.monotonic()
-
-    def after_sync(self) -> None:
-        self._synced += time.monotonic() - self._sync_began
+        self._compiles = xla_counters.compiles_begun_and_ended()
 
     def after_step(self, optimizer: Optimizer) -> None:
         seconds, waited = None if self._began is None else time.monotonic() - self._began, self._waited
