@@ -1,1 +1,1 @@
-"""What the processes of one job tell each other: the shared folder, the handle, failures and signals."""
+"""What the processes of one job tell each other, through a shared folder and the store of the process group."""

@@ -1,8 +1,8 @@
-"""Small notes that the processes of one job leave for each other on one host. ``notes`` lists their kinds.
+"""The folder in which the processes of one job leave small files for each other, on one host.
 
-Guaranteed: a note is a JSON file that appears whole or not at all, and outlives a process that is killed; nothing here
-waits for a reader, or raises; a process can read its own notes even if the disk is full, and puts them back if the
-folder is emptied. Not guaranteed: that others see a note. Nothing crosses hosts.
+Guaranteed: a file holds JSON and no credential, appears whole or not at all, and outlives a process that is killed;
+nothing here waits for a reader, or raises; a process can read what it has written even if the disk is full or the
+folder has been emptied. Not guaranteed: that the others can.
 """
 
 import contextlib
@@ -14,111 +14,91 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from lightning_wandb_xla.job import notes
-from lightning_wandb_xla.notices import Once
+from lightning_wandb_xla.util import process, redact
+from lightning_wandb_xla.util.log import process_warnings
+from lightning_wandb_xla.util.threads import in_forked_child
 
 _ROOT = "lightning-wandb-xla-"
-_once = Once()
 #: The folders that this process removes as it exits. A rank that runs the script again may look for one long after its
 #: run has ended.
-_to_remove: set[str] = set()
-os.register_at_fork(after_in_child=_to_remove.clear)
-
-
-def _status(pid: int) -> list[str]:
-    """The fields of Linux's ``stat`` file, from the state on. Empty elsewhere."""
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except OSError:
-        return []
-
-
-def process_name(pid: int) -> str:
-    """Return a process's id with its start time, since containers reuse ids and a killed job leaves its folders."""
-    return ".".join([str(pid), *_status(pid)[19:20]])
-
-
-def is_alive(pid: int) -> bool:
-    """Whether the process runs. One that has died does not, even if its parent has yet to notice."""
-    try:
-        os.kill(pid, 0)
-    except OSError:
-        return False
-    return _status(pid)[:1] != ["Z"]
-
-
-def is_suspended(pid: int) -> bool:
-    """Whether a signal or a debugger has stopped the process."""
-    return _status(pid)[:1] in (["T"], ["t"])
-
-
-def launcher_is_alive(key: str) -> bool:
-    """Whether the process that started the job runs. A key begins with its name."""
-    name = key.partition("-")[0]
-    pid = int(name.partition(".")[0])
-    return is_alive(pid) and process_name(pid) in (name, str(pid))
+_to_remove: set[Path] = set()
+in_forked_child(_to_remove.clear)
 
 
 def path_for(key: str) -> str:
+    """Return the folder of the logger with this key."""
     try:
         temporary = tempfile.gettempdir()
-    except OSError:  # Python could write to none, so our first note will say what is wrong
+    except OSError:  # Python could write to none, so our first file will say what is wrong
         temporary = "/tmp"
     return os.path.join(temporary, f"{_ROOT}{os.getuid()}", key)
 
 
-def _is_anothers(folder: Path) -> bool:
-    """Whether another user owns our top folder. Its name can be guessed, and we would believe their notes."""
-    return os.path.lexists(folder) and folder.name.startswith(_ROOT) and folder.lstat().st_uid != os.getuid()
+def main_process_is_alive(key: str) -> bool:
+    """Whether the process that started the job runs. A logger's key begins with its name."""
+    name = key.partition("-")[0]
+    pid = int(name.partition(".")[0])
+    return process.is_alive(pid) and process.unique_name(pid) == name
 
 
-def remove_all() -> None:
+def remove_own_folders() -> None:
     while _to_remove:
         shutil.rmtree(_to_remove.pop(), ignore_errors=True)
 
 
 class SharedFolder:
     def __init__(self, path: str) -> None:
-        self.lock = threading.RLock()  # also for threads of one process that read a note and then change it
         self.move(path)
 
     def move(self, path: str) -> None:
-        self.path = self._wanted = Path(path)
-        if _is_anothers(self.path.parent):
-            self._fail(PermissionError("it belongs to another user"))
-            self.path = Path(os.devnull, self.path.name)  # where nothing can be read or written
-        self._mine: dict[str, Any] = {}
+        """Use another folder from now on."""
+        self.path = Path(path)
+        self._written: dict[str, str] = {}
         self._may_create = False
-        self._is_written = True  # whether the folder has all of `_mine`, unless it was emptied
+        self._refuse_anothers()
 
     def create(self, remove_at_exit: bool = False) -> None:
         self._may_create = True
         if remove_at_exit:
-            _to_remove.add(str(self.path))
-        self.post(self._marker)
+            _to_remove.add(self.path)
+        with contextlib.suppress(OSError):  # the first write will say why
+            self._make()
 
     def exists(self) -> bool:
         return os.path.isdir(self.path)
 
-    def has(self, name: str) -> bool:
-        return self.is_readable(name) or (not self._is_written and name in self._mine)
+    def write(self, name: str, value: object = True, remember: bool = True) -> bool:
+        """Write a file, and return whether others can now read it. With ``remember``, this process always can."""
+        text = redact.hide(json.dumps(value, default=str))
+        if remember:
+            self._written[name] = text
+        try:
+            if not self._make():
+                return False
+            draft = self.path / f".{os.getpid()}.{threading.get_ident()}"
+            draft.write_text(text)
+            draft.replace(self.path / name)
+        except OSError as error:
+            self._warn(error)
+            with contextlib.suppress(OSError):  # or we would read an older value
+                (self.path / name).unlink()
+            return False
+        return True
 
-    def is_readable(self, name: str) -> bool:
-        """Whether other processes can read the note too."""
-        self._mend()
-        return os.path.exists(self.path / name)
+    def read(self, name: str) -> Any:
+        """Return a file's value, or None if there is no such file."""
+        try:
+            return json.loads((self.path / name).read_text())
+        except (OSError, ValueError):
+            return json.loads(self._written.get(name, "null"))
 
-    def post(self, name: str, value: Any = True, keep: bool = True) -> bool:
-        """Write a note, and return whether others can now read it. With ``keep``, this process remembers it too."""
-        with self.lock:
-            first = not self._mine
-            self._mine[self._marker] = True
-            self._is_written &= not first
-            written = self._mend() and self._write(name, value)
-            if keep:
-                self._mine[name] = value
-                self._is_written &= written
-            return written
+    def read_all(self, prefix: str) -> dict[str, Any]:
+        """Return the values of the files whose names begin with ``prefix``, in the order of their names."""
+        names = set(self._written)
+        with contextlib.suppress(OSError):
+            names.update(os.listdir(self.path))
+        found = {name: self.read(name) for name in sorted(names) if name.startswith(prefix)}
+        return {name: value for name, value in found.items() if value is not None}
 
     def claim(self, name: str) -> bool:
         """Return True to the first process of the host that asks, and to each if the folder cannot be written to."""
@@ -128,93 +108,33 @@ class SharedFolder:
             return not isinstance(error, FileExistsError)
         return True
 
-    def read(self, name: str) -> Any:
-        if not self._mend() and name in self._mine:
-            return self._mine[name]
-        try:
-            return json.loads((self.path / name).read_text())
-        except FileNotFoundError:
-            return None
-        except (OSError, ValueError):
-            return self._mine.get(name)
-
-    def read_all(self, prefix: str) -> dict[str, Any]:
-        """The notes whose names start with ``prefix``, in the order of their names."""
-        names = set() if self._mend() else set(self._mine)
-        try:
-            names.update(os.listdir(self.path))
-        except OSError:
-            names.update(self._mine)
-        wanted = sorted(name for name in names if name.startswith(prefix))
-        return {name: value for name in wanted if (value := self.read(name)) is not None}
-
-    def stamp(self, prefix: str) -> object:
-        """Return a value that changes when a note with this prefix does. It reads none of them."""
-        try:
-            with os.scandir(self.path) as entries:
-                found = [(one.name, one.stat()) for one in entries if one.name.startswith(prefix)]
-        except OSError:
-            return object()
-        return sorted((name, status.st_mtime_ns, status.st_size, status.st_ino) for name, status in found)
-
-    def take_all(self, prefix: str) -> dict[str, Any]:
-        """Read and remove the notes with this prefix. Of several processes that try at once, one gets each note."""
-        taken = {}
-        for name, value in self.read_all(prefix).items():
+    def remove(self, *names: str) -> None:
+        for name in names:
+            self._written.pop(name, None)
             with contextlib.suppress(OSError):
                 (self.path / name).unlink()
-                taken[name] = value
-        return taken
-
-    def remove(self, *names: str) -> None:
-        with self.lock:
-            for name in names:
-                self._mine.pop(name, None)
-                with contextlib.suppress(OSError):
-                    (self.path / name).unlink()
-
-    @property
-    def _marker(self) -> str:
-        """A note whose absence tells this process that its others are gone too."""
-        return notes.HERE.of(os.getpid())
-
-    def _mend(self) -> bool:
-        """Write again what has been lost. Returns whether the folder holds all of this process's notes."""
-        if not self._mine or (self._is_written and os.path.exists(self.path / self._marker)):
-            return True
-        with self.lock:
-            self._is_written = self._make() and all(self._write(*note) for note in self._mine.items())
-            return self._is_written
 
     def _make(self) -> bool:
-        if self.exists() and not _is_anothers(self.path.parent):
-            self._may_create = True
-            return True
-        # Once the launcher has gone, no one would remove it again.
-        if not self._may_create or not (str(self.path) in _to_remove or launcher_is_alive(self.path.name)):
-            return False
-        try:
+        """Create the folder if it is missing, unless the main process has gone: no one would remove it again."""
+        self._may_create |= self.exists()
+        if self._may_create and not self.exists():
+            if self.path not in _to_remove and not main_process_is_alive(self.path.name):
+                return False
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if _is_anothers(self.path.parent):
-                raise PermissionError("it belongs to another user")
+            self._refuse_anothers()
             self.path.mkdir(exist_ok=True)
-        except OSError as error:
-            return self._fail(error)
-        return True
+        return self._may_create
 
-    def _write(self, name: str, value: Any) -> bool:
-        draft = self.path / f".{os.getpid()}.{threading.get_ident()}"
-        try:
-            draft.write_text(json.dumps(value, default=str))
-            draft.replace(self.path / name)
-        except OSError as error:
-            return self._fail(error)
-        return True
+    def _refuse_anothers(self) -> None:
+        """Stay out of a top folder that another user owns. Its name can be guessed, and we would believe their files."""
+        top = self.path.parent
+        if top.name.startswith(_ROOT) and os.path.lexists(top) and top.lstat().st_uid != os.getuid():
+            self._warn(PermissionError("it belongs to another user"))
+            self.path = Path(os.devnull, self.path.name)  # where nothing can be read or written
 
-    def _fail(self, error: OSError) -> bool:
-        _once(
-            self._wanted,
+    def _warn(self, error: OSError) -> None:
+        process_warnings.warn_once(
+            self.path.name,
             f"Cannot write to {self.path.parent} ({error}), so the run may miss other processes' failures and per_core"
             " values. Free some space there, or set TMPDIR to another folder.",
         )
-        return False

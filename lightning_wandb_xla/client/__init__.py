@@ -1,0 +1,1 @@
+"""All that calls wandb. It loads no torch, so that the watchdog stays small."""

@@ -1,1 +1,0 @@
-"""Reads what earlier releases stored."""

@@ -1,1 +1,0 @@
-"""Who am I: launcher, host, ordinal. And Lightning's rank, bound to each PJRT thread."""

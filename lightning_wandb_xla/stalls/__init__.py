@@ -1,0 +1,1 @@
+"""``stall_timeout``: which rank holds up a job that is stuck."""

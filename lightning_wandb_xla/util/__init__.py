@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of runs. Only ``util.torch`` imports torch."""

@@ -1,0 +1,1 @@
+"""``watch``: histograms of a model's gradients and parameters."""
