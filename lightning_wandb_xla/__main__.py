@@ -29,7 +29,8 @@ def main() -> int:
         from lightning_wandb_xla.testing import check as self_check
 
         return self_check.main(options.json, options.online)
-    from lightning_wandb_xla.testing import emulator, launch, machine
+    from lightning_wandb_xla.testing.emulator import host as emulator
+    from lightning_wandb_xla.testing.emulator import launch, machine
 
     try:
         settings = ("hosts", "slices", "first_core", "timeout", "device_time")

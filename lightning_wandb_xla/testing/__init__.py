@@ -1,7 +1,7 @@
 """Test TPU code without a TPU, and W&B code without an account. See ``docs/testing.rst``."""
 
-from lightning_wandb_xla.testing.collectives import CollectiveError
-from lightning_wandb_xla.testing.emulator import emulate
+from lightning_wandb_xla.testing.emulator.collectives import CollectiveError
+from lightning_wandb_xla.testing.emulator.host import emulate
 from lightning_wandb_xla.testing.reader import Run, read_run, read_runs
 from lightning_wandb_xla.testing.server import LocalServer
 

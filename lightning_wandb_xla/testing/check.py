@@ -15,9 +15,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from lightning_wandb_xla.job import credentials
 from lightning_wandb_xla.testing.reader import Run, read_runs
-from lightning_wandb_xla.upstream import xla
+from lightning_wandb_xla.util import xla
+from lightning_wandb_xla.util.redact import HIDDEN, hide
 
 STEPS = 8
 WATCH_FREQ = 4
@@ -117,7 +117,7 @@ def judge(exit_code: int | None, runs: list[Run], cores: list[Any], launcher: di
 
 def redact(text: str) -> str:
     """Return the text without any key that we know, or anything that looks like one."""
-    text = credentials.hide(text).replace(credentials.HIDDEN, "<key>")
+    text = hide(text).replace(HIDDEN, "<key>")
     if key := os.environ.get("WANDB_API_KEY"):
         text = text.replace(key, "<key>")
     return re.sub(r"wandb_v\d+_\w+|\b[0-9a-fA-F]{40}\b", "<key>", text)

@@ -9,12 +9,12 @@ from typing import Any
 import lightning as L
 import torch
 import wandb
+from lightning.pytorch.utilities import rank_zero_only
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.testing import xla_graphs
 from lightning_wandb_xla.testing.check import STEPS, WATCH_FREQ, tag
-from lightning_wandb_xla.testing.upstream import xla_graphs
-from lightning_wandb_xla.upstream import lightning
 
 
 class Model(L.LightningModule):
@@ -61,7 +61,7 @@ class Model(L.LightningModule):
         self.report(
             f"core-{self.global_rank}",
             self.trainer,
-            rank=int(lightning.process_rank()),
+            rank=int(rank_zero_only.rank),
             writes=bool(wandb.run),
             **where,
             **self.facts,

@@ -14,7 +14,7 @@ from one_xla_device import counters
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.metrics import backlog
 from lightning_wandb_xla.run.connection import Connection
-from lightning_wandb_xla.testing.upstream import xla_host_call
+from lightning_wandb_xla.testing.emulator import host_call
 
 sent, add = [], Connection.add
 Connection.add = lambda connection, row: (sent.append(row.data.get("value")), add(connection, row))
@@ -30,7 +30,7 @@ def never_waits_for_the_last_steps(logger):
     """The device is held in its first step, while the host logs and syncs until that row is due."""
     for step in range(backlog.LAG + 1):
         value = torch.tensor([step + 2.0]).to("xla")
-        (value,) = xla_host_call.call("slow", slow_device, step, [value], [((1,), torch.float32)])
+        (value,) = host_call.call("slow", slow_device, step, [value], [((1,), torch.float32)])
         torch_xla.sync()
         logger.log_metrics({"value": value}, step)
     device_may_go_on.set()

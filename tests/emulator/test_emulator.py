@@ -81,7 +81,7 @@ def test_a_read_waits_for_the_device_time_of_each_step(setups):
 def test_once_a_device_trains_only_a_sync_after_a_backward_pass_is_a_step(monkeypatch):
     calls, slept, clock = [], [], device_time.Clock(0)
     monkeypatch.setattr(device_time.xla_events, "has_pending", lambda device: device == 0)
-    monkeypatch.setattr(device_time.xla_host_call, "call", lambda label, *call: calls.append(call[:2]))
+    monkeypatch.setattr(device_time.host_call, "call", lambda label, *call: calls.append(call[:2]))
     monkeypatch.setattr(device_time, "time", types.SimpleNamespace(monotonic=lambda: 5.0, sleep=slept.append))
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device: tensor)
     for _ in range(2):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_wandb_xla.testing.upstream.xla_host_call import Spec
+from lightning_wandb_xla.testing.emulator.host_call import Spec
 
 _REDUCERS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,

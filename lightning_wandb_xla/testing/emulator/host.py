@@ -17,15 +17,14 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_wandb_xla.ranks import cores
-from lightning_wandb_xla.testing import examination, torchrun
-from lightning_wandb_xla.testing.collectives import CollectiveError
-from lightning_wandb_xla.testing.core import Core
-from lightning_wandb_xla.testing.device_time import Clock
-from lightning_wandb_xla.testing.machine import TIMEOUT, Machine
-from lightning_wandb_xla.testing.network import Network
-from lightning_wandb_xla.testing.upstream import xla_collectives, xla_events, xla_host_call, xla_topology
-from lightning_wandb_xla.upstream import lightning, xla
+from lightning_wandb_xla.rank import Rank
+from lightning_wandb_xla.testing.emulator import host_call, torchrun, xla_collectives, xla_events, xla_topology
+from lightning_wandb_xla.testing.emulator.collectives import CollectiveError
+from lightning_wandb_xla.testing.emulator.core import Core
+from lightning_wandb_xla.testing.emulator.device_time import Clock
+from lightning_wandb_xla.testing.emulator.machine import TIMEOUT, Machine
+from lightning_wandb_xla.testing.emulator.network import Network
+from lightning_wandb_xla.util import xla
 
 _installed: "Emulator | None" = None
 
@@ -50,7 +49,7 @@ def install(machine: Machine, folder: str | None = None) -> "Emulator":
     global _installed
     if _installed is None:
         require_torch_xla()
-        if xla.runtime() is not None:
+        if xla.is_running():
             raise RuntimeError("XLA has already started. Call emulate() before anything uses an XLA device.")
         _installed = Emulator(torchrun.place(machine) if torchrun.is_launcher() else machine, folder)
     elif _installed.machine.layout != machine.layout:
@@ -75,7 +74,7 @@ class Emulator:
         self._clocks: dict[int, Clock] = {}
         self.configure(machine)  # The variables come first, since to import torch-xla reads them.
         xla_topology.substitute(self)
-        lightning.forget_device_count()
+        _forget_device_count()
 
     def configure(self, machine: Machine) -> None:
         self.machine = machine
@@ -83,7 +82,7 @@ class Emulator:
             os.environ.update(machine.variables())
         if machine.device_time and not self._is_timed and self._has_host_calls:
             self._is_timed = True
-            xla_host_call.prepare(machine.processes * machine.threads)
+            host_call.prepare(machine.processes * machine.threads)
             xla_events.wait_without_the_gil()
             xla_events.before_backward(lambda device: self._clock(device).on_backward(self.machine.device_time))
             xla_events.around_sync(
@@ -95,7 +94,7 @@ class Emulator:
     @functools.cached_property
     def _has_host_calls(self) -> bool:
         importlib.import_module("torch_xla")
-        if reason := xla_host_call.missing():
+        if reason := host_call.missing():
             warnings.warn(
                 f"The emulator cannot call Python from a graph, since {reason}. So collectives run at once, a read on "
                 "one core alone passes where a TPU would hang, and there is no device time.",
@@ -126,8 +125,8 @@ class Emulator:
             return
         self.process = self.machine.host * local_count + local_rank
         if self.machine.threads > 1:
-            xla_host_call.reuse_no_buffers()
-        xla_host_call.prepare(self.machine.threads)
+            host_call.reuse_no_buffers()
+        host_call.prepare(self.machine.threads)
         xla_events.wait_without_the_gil()
         xla_collectives.substitute(self._collective)
         xla_events.around_sync(lambda device: self._tell(device, Core.before_sync))
@@ -154,7 +153,7 @@ class Emulator:
         core = self._start_core(address, lazy)
         ordinal = self.machine.ordinal(self.process, xla_events.current_device())
         try:
-            with examination.examined(self.machine.evidence, cores.Core(ordinal, self.machine.world, 0, 0)):
+            with examined(self.machine.evidence, Rank(ordinal, self.machine.world, 0, 0)):
                 result = function()
         except BaseException as error:
             core.leave(error)
@@ -217,7 +216,7 @@ def _leave_at_exit(core: Core) -> None:
 
 def _wait_at_exit(pid: int) -> None:
     """Wait for running graphs, which could not call an interpreter that is shutting down."""
-    if os.getpid() == pid and xla.runtime() is not None:
+    if os.getpid() == pid and xla.is_running():
         xla_events.wait_for()
 
 
@@ -225,3 +224,18 @@ def _remove_at_exit(pid: int, remove: Callable[[str], None], folder: str) -> Non
     if os.getpid() == pid:
         with contextlib.suppress(OSError):
             remove(folder)
+
+
+def examined(evidence: str | None, rank: Rank) -> contextlib.AbstractContextManager[None]:
+    if evidence is None:
+        return contextlib.nullcontext()
+    from lightning_wandb_xla.testing.emulator import diagnose
+
+    return diagnose.examined(evidence, rank)
+
+
+def _forget_device_count() -> None:
+    for package in ("lightning.fabric", "lightning_fabric"):
+        if module := sys.modules.get(f"{package}.accelerators.xla"):
+            module.XLAAccelerator.auto_device_count.cache_clear()
+            module.XLAAccelerator.is_available.cache_clear()

@@ -15,8 +15,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_wandb_xla.testing.collectives import CollectiveError
-from lightning_wandb_xla.testing.progress import Progress
+from lightning_wandb_xla.testing.emulator.collectives import CollectiveError
+from lightning_wandb_xla.testing.emulator.progress import Progress
 
 _NUMBER = struct.Struct("Q")
 _FAREWELL_TIMEOUT = 1.0

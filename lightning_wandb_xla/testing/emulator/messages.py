@@ -3,11 +3,11 @@
 import dataclasses
 from types import FrameType
 
-from lightning_wandb_xla.testing import progress
-from lightning_wandb_xla.testing.collectives import Collective
-from lightning_wandb_xla.testing.network import Absent
-from lightning_wandb_xla.testing.progress import Progress
-from lightning_wandb_xla.upstream import places
+from lightning_wandb_xla.testing.emulator import progress
+from lightning_wandb_xla.testing.emulator.collectives import Collective
+from lightning_wandb_xla.testing.emulator.network import Absent
+from lightning_wandb_xla.testing.emulator.progress import Progress
+from lightning_wandb_xla.util import frames as places
 
 _READ_ON_ALL = "Read the tensor on every core, or call torch_xla.sync() on every core before the read."
 _KEEP_ON_ALL = "A collective runs only where its result is used. Keep the result on every core until the next sync."

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
-from lightning_wandb_xla.upstream.patching import wrapped
+from lightning_wandb_xla.util.patch import wrapped
 
 
 class Host(Protocol):

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from lightning_wandb_xla.testing.upstream.xla_topology import replace
-from lightning_wandb_xla.upstream import xla_tensors
-from lightning_wandb_xla.upstream.xla import native
+from lightning_wandb_xla.testing.emulator.xla_topology import replace
+from lightning_wandb_xla.util.xla import native
 
 _libraries: list[torch.library.Library] = []  # A library's kernels go when it is collected.
 _lock = threading.Lock()
@@ -42,7 +41,7 @@ def wait_without_the_gil() -> None:
     """Have a compiled step wait for the device's lock without the GIL, which the graph that holds the lock needs."""
 
     def call(original: Any, *args: Any, **kwargs: Any) -> Any:
-        xla_tensors.wait_for_dispatch(torch.device(native()._xla_get_default_device()))
+        native()._xla_sync_multi([_computed(native()._xla_get_default_device())], [], wait=False, sync_xla_data=False)
         return original(*args, **kwargs)
 
     for name in ("_run_cached_graph", "_get_graph_hash"):
@@ -112,3 +111,8 @@ def has_pending(device: int) -> bool:
 def wait_for(device: int | None = None) -> None:
     """Wait until the graphs that were started have ended, on one device or on all. It lets go of the GIL."""
     native()._xla_wait_device_ops([] if device is None else native()._xla_real_devices([f"xla:{device}"]))
+
+
+@functools.cache
+def _computed(device: str) -> torch.Tensor:
+    return torch.zeros(2, device="cpu").to(device)

@@ -15,13 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_wandb_xla.testing import diagnosis, progress
-from lightning_wandb_xla.testing.collectives import Collective, CollectiveError
-from lightning_wandb_xla.testing.network import Absent, Farewell, Network
-from lightning_wandb_xla.testing.upstream import xla_events, xla_host_call
-from lightning_wandb_xla.upstream import lightning, python, xla_tensors
+from lightning_wandb_xla.testing.emulator import host_call, progress, xla_events
+from lightning_wandb_xla.testing.emulator import messages as diagnosis
+from lightning_wandb_xla.testing.emulator.collectives import Collective, CollectiveError
+from lightning_wandb_xla.testing.emulator.network import Absent, Farewell, Network
+from lightning_wandb_xla.util import frames, xla
 
-_TOKEN: xla_host_call.Spec = ((), torch.int32)
+_TOKEN: host_call.Spec = ((), torch.int32)
 
 
 class Core:
@@ -43,19 +43,19 @@ class Core:
         self.raise_error()
         collective = Collective.of(name, tensors, self._ordinal, self._world, **settings)
         # Autograd's thread may have no line of the user's, but then the core's own thread is in backward().
-        line = diagnosis.users_line(sys._getframe(), python.frame_of(self._thread))
-        number, reached = self._counts[collective.members], self._counter.now(lightning.is_ending_an_epoch())
+        line = diagnosis.users_line(sys._getframe(), frames.innermost_of(self._thread))
+        number, reached = self._counts[collective.members], self._counter.now(progress.is_ending_an_epoch())
         self._calls.append(diagnosis.Arrival(self._ordinal, collective, line, number, reached))
         self._counts[collective.members] += 1
         index = len(self._calls) - 1
         if not self._lazy:
-            results = self._run(index, [tensor.detach() for tensor in xla_tensors.read(tensors)])
+            results = self._run(index, [tensor.detach() for tensor in xla.native()._xla_get_cpu_tensors(tensors)])
             self.raise_error()
             return [result.to(tensors[0].device) for result in results]
         # As in torch-xla, each collective depends on the one before it, back to the last sync.
         inputs = [*tensors, *([] if self._token is None else [self._token])]
         outputs = [*collective.outputs(), _TOKEN]
-        *results, self._token = xla_host_call.call(repr(collective), self._run_in_graph, index, inputs, outputs)
+        *results, self._token = host_call.call(repr(collective), self._run_in_graph, index, inputs, outputs)
         return results
 
     def begin_chain(self) -> None:
@@ -93,7 +93,7 @@ class Core:
         if self._error is None:
             # Before the sync only a read can have started the graph, and the core is still in that read.
             is_read = self._lazy and index >= self._synced
-            read = diagnosis.users_line(python.frame_of(self._thread)) if is_read else None
+            read = diagnosis.users_line(frames.innermost_of(self._thread)) if is_read else None
             arrival = self._calls[index] = arrival.again(read)
             try:
                 return self._meet(index, inputs[: len(arrival.collective.inputs)])

@@ -7,7 +7,7 @@ import stat
 import tempfile
 from pathlib import Path
 
-from lightning_wandb_xla.testing.machine import Machine
+from lightning_wandb_xla.testing.emulator.machine import Machine
 
 COMMAND = "torchrun --nproc-per-node 4 -m lightning_wandb_xla emulate --layout 4x1 train.py"
 

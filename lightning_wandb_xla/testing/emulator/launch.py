@@ -9,9 +9,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from lightning_wandb_xla.ranks.cores import ONLY_CORE, Core
-from lightning_wandb_xla.testing import emulator, examination, torchrun
-from lightning_wandb_xla.testing.machine import Machine
+from lightning_wandb_xla.rank import SINGLE_RANK, Rank
+from lightning_wandb_xla.testing.emulator import host as emulator
+from lightning_wandb_xla.testing.emulator import torchrun
+from lightning_wandb_xla.testing.emulator.machine import Machine
 
 _HOST = "LIGHTNING_WANDB_XLA_EMULATED_HOST"  # "<index>:<folder>", from the process that starts the hosts
 
@@ -28,26 +29,28 @@ def run(tpu: Machine, command: list[str], is_module: bool, diagnoses: bool = Fal
         host, _, folder = os.environ.pop(_HOST).partition(":")
         tpu = dataclasses.replace(tpu, host=int(host))
     launchers = int(os.environ["LOCAL_WORLD_SIZE"]) if torchrun.is_launcher() else tpu.hosts
-    evidence = examination.new_folder(launchers) if diagnoses else None
+    if diagnoses:
+        from lightning_wandb_xla.testing.emulator import diagnose
+    evidence = diagnose.new_folder(launchers) if diagnoses else None
     tpu = emulator.install(dataclasses.replace(tpu, evidence=evidence), folder).machine
     pid, has_findings = os.getpid(), False
     try:
-        with examination.examined(evidence, _own_core(tpu)):
+        with emulator.examined(evidence, _own_core(tpu)):
             _run_script(tpu, command, is_module, has_own_disk=folder is not None)
     except SystemExit as stop:
         if stop.code or evidence is None:
             raise
     finally:
         if evidence is not None and os.getpid() == pid:
-            has_findings = examination.conclude(evidence, launchers)
+            has_findings = diagnose.conclude(evidence, launchers)
     return int(has_findings)
 
 
-def _own_core(tpu: Machine) -> Core:
+def _own_core(tpu: Machine) -> Rank:
     """Return the core that this process is, if the script launches no others."""
     if torchrun.started_the_cores():
-        return Core(tpu.ordinal(int(os.environ["RANK"]), 0), tpu.world, 0, tpu.host)
-    return ONLY_CORE._replace(ordinal=tpu.world + tpu.host)  # so that its evidence is no worker's
+        return Rank(tpu.ordinal(int(os.environ["RANK"]), 0), tpu.world, 0, tpu.host)
+    return SINGLE_RANK._replace(global_rank=tpu.world + tpu.host)  # so that its evidence is no worker's
 
 
 def _run_script(tpu: Machine, command: list[str], is_module: bool, has_own_disk: bool) -> None:

@@ -5,7 +5,7 @@ import weakref
 
 from torch.optim import Optimizer
 
-from lightning_wandb_xla.diagnosis.loop import Follower
+from lightning_wandb_xla.util import frames
 
 #: The cores are compared over so many of their last passes through a loader.
 _KEPT_PASSES = 8
@@ -24,13 +24,15 @@ class Progress:
         return self.is_exhausted or number + 1 in self.batches
 
 
-class Counter(Follower):
+class Counter:
     """Counts the optimizer steps and the batches of the thread that makes it."""
 
     def __init__(self, ordinal: int) -> None:
         self.progress = Progress(ordinal)
         self._passes: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
-        self.follow()
+
+    def stop(self) -> None:
+        pass
 
     def after_step(self, optimizer: Optimizer) -> None:
         self.progress = dataclasses.replace(self.progress, steps=self.progress.steps + 1)
@@ -71,3 +73,8 @@ def _ran_out(cores: list[Progress]) -> list[str]:
                 f" at least {most.batches[number]}. Give every core the same number of batches."
             )
     return lines
+
+
+def is_ending_an_epoch() -> bool:
+    ends = (("fit_loop", "on_advance_end"), ("evaluation_loop", "on_run_end"))
+    return any((frames.module_of(one).rpartition(".")[2], one.f_code.co_name) in ends for one in frames.outwards())

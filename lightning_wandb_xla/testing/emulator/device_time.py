@@ -5,7 +5,7 @@ import time
 import torch
 from torch import Tensor
 
-from lightning_wandb_xla.testing.upstream import xla_events, xla_host_call
+from lightning_wandb_xla.testing.emulator import host_call, xla_events
 
 
 class Clock:
@@ -41,7 +41,7 @@ class Clock:
         self._seconds[self._steps] = seconds
         anchor = torch.zeros(1, device="cpu").to(f"xla:{self._device}")
         # The sync computes the result because it is alive. A graph's outputs all become ready when it ends.
-        self._wait = xla_host_call.call("wait", self._sleep, self._steps, [anchor], [((1,), anchor.dtype)])
+        self._wait = host_call.call("wait", self._sleep, self._steps, [anchor], [((1,), anchor.dtype)])
 
     def after_sync(self) -> None:
         if self._steps in self._seconds:

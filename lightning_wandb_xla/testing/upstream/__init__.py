@@ -1,1 +1,0 @@
-"""Private names of torch-xla that only the emulator and ``check`` use."""
