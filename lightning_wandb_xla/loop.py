@@ -1,111 +1,221 @@
-"""Hears optimizer steps through torch's global hooks, which leave nothing on the user's objects.
+"""Tells listeners what the training loop does: its optimizer steps, batches, backward passes and XLA syncs.
 
-The hooks are there only while someone listens. They change no argument of ``step``, but for wrapping its closure.
+Steps are heard through torch's global hooks, which leave nothing on the user's objects and change no argument of
+``step`` but for wrapping its closure. The rest takes patches. Both are there only while a listener needs them.
 """
 
-import os
+import importlib
+import sys
 import threading
+import time
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
-from lightning_wandb_xla.upstream.torch import step_frames
+from lightning_wandb_xla.util import frames, threads, xla
+from lightning_wandb_xla.util.patch import Patches, lock
+
+_XLA_LOADERS = "torch_xla.distributed.parallel_loader"
+_UNTIMED = "No hook times the wait for a batch."
 
 
-class Listener(Protocol):
+class LoopListener:
+    """Each method is optional, is called in the thread that trains, and must not raise."""
+
+    #: Whether it hears more than optimizer steps: the ``on_`` methods and syncs, of the thread that called ``listen``.
+    follows_loop = False
+    #: Whether it goes on listening in a forked child.
+    survives_fork = False
+
     def wants(self, optimizer: Optimizer) -> bool:
-        """Whether this optimizer's steps are any of its business."""
+        """Whether it is to hear this step. By default it hears those of the thread that called ``listen``."""
+        return _listeners.get(self) == threading.get_ident()
 
     def before_step(self, optimizer: Optimizer) -> Callable[[], None] | None:
-        """Hear that a step begins. It may return something to call once the gradients are final."""
+        """A step begins. It may return something to call once the gradients are final."""
 
-    def after_step(self, optimizer: Optimizer) -> None: ...
+    def after_step(self, optimizer: Optimizer) -> None:
+        """The step has ended without an exception."""
+
+    def on_batch(self, loader: object, waited: float, is_exhausted: bool) -> None:
+        """The loop has waited that many seconds for a batch of this iterator's, or to learn that there is none."""
+
+    def on_backward(self) -> None:
+        """A backward pass begins."""
+
+    def on_resume(self, step: int) -> None:
+        """Training begins at this step, or goes on after something that is no part of a step, such as validation."""
+
+    def on_evaluated_batch(self) -> None:
+        """Lightning has ended a batch outside training."""
+
+    def before_sync(self) -> None:
+        """The script or its loader calls ``torch_xla.sync``."""
+
+    def after_sync(self) -> None:
+        """That call has returned."""
 
 
-class _InStep(threading.local):
-    def __init__(self) -> None:
-        #: For each listener, the call of ``step`` that it has been told of. One that wraps it or is inside it, such as
-        #: ``super().step()``, is the same step.
-        self.calls: dict[Listener, FrameType] = {}
+class StepTimer(LoopListener):
+    """Measures the seconds from the end of one optimizer step to the end of the next."""
 
-    def within(self, frames: list[FrameType]) -> dict[Listener, FrameType]:
-        """Forget the calls that have ended by an exception."""
-        self.calls = {listener: frame for listener, frame in self.calls.items() if frame in frames}
-        return self.calls
+    #: When the step in progress began, by ``time.monotonic``. It is not known for the first.
+    began_at: float | None = None
+    #: The steps that have been timed since ``take_step_time``, and their seconds.
+    timed_steps = 0
+    _seconds = 0.0
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        now = time.monotonic()
+        if self.began_at:
+            self._seconds += now - self.began_at
+            self.timed_steps += 1
+        self.began_at = now
+
+    def take_step_time(self) -> float | None:
+        """Return the mean since the last call, or None if no step was timed."""
+        mean = self._seconds / self.timed_steps if self.timed_steps else None
+        self._seconds = self.timed_steps = 0
+        return mean
 
 
-_listeners: tuple[Listener, ...] = ()  # replaced and never changed, since other threads are reading it
-_hooks: list[Any] = []
-_in_step = _InStep()
-_lock = threading.RLock()
+#: For each listener, the thread that called ``listen``. Other threads change it, so iterate over a copy.
+_listeners: dict[LoopListener, int] = {}
+_hooks: list[RemovableHandle] = []
+patches = Patches()
 
 
-def listen(listener: Listener) -> None:
-    global _listeners
-    with _lock:
-        if listener not in _listeners:
-            _listeners = (*_listeners, listener)
+def listen(listener: LoopListener) -> None:
+    with lock:
+        _listeners[listener] = threading.get_ident()
         if not _hooks:  # torch.compile would trace them into a compiled step
-            _hooks.append(register_optimizer_step_pre_hook(torch.compiler.disable(_before)))
-            _hooks.append(register_optimizer_step_post_hook(torch.compiler.disable(_after)))
+            _hooks.append(register_optimizer_step_pre_hook(torch.compiler.disable(_before_step)))
+            _hooks.append(register_optimizer_step_post_hook(torch.compiler.disable(_after_step)))
+    if listener.follows_loop:
+        if "torch_xla" in sys.modules:
+            importlib.import_module(_XLA_LOADERS)  # Lightning would, but only later
+        patches.apply(listener)
 
 
-def forget(listener: Listener) -> None:
-    global _listeners
-    with _lock:
-        _listeners = tuple(other for other in _listeners if other is not listener)
+def forget(listener: LoopListener) -> None:
+    with lock:
+        _listeners.pop(listener, None)
+        patches.release(listener)
         while _hooks and not _listeners:
             _hooks.pop().remove()
 
 
-def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+@threads.in_forked_child
+def _forget_parents_listeners() -> None:
+    for listener in list(_listeners):
+        if not listener.survives_fork:
+            forget(listener)
 
 
-def _before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    frames = step_frames()
-    calls = _in_step.within(frames)
-    new = [listener for listener in _listeners if listener not in calls and listener.wants(optimizer)]
-    calls.update(dict.fromkeys(new, frames[0]))
-    hooks = [hook for listener in new if (hook := listener.before_step(optimizer))]
-    if not hooks:
+# Batches, backward passes and syncs
+
+
+def _tell(method: str, *args: object) -> None:
+    """Call a method of each listener that follows the calling thread's loop."""
+    for listener, thread in _listeners.copy().items():
+        if listener.follows_loop and thread == threading.get_ident():
+            getattr(listener, method)(*args)
+
+
+def resume(step: int) -> None:
+    """Note that the calling thread begins to train at this step, or goes on after validation."""
+    _tell("on_resume", step)
+
+
+def note_batch() -> None:
+    """Note that the calling thread has ended one of Lightning's batches outside training."""
+    _tell("on_evaluated_batch")
+
+
+@patches.wrap("torch.utils.data.dataloader", ":_BaseDataLoaderIter.__next__", why=_UNTIMED)
+@patches.wrap(_XLA_LOADERS, ":ParallelLoader.next_item", why=_UNTIMED)
+def _next_batch(original: Callable[..., object], loader: object, *args: object) -> object:
+    start, batch = time.monotonic(), None
+    try:
+        batch = original(loader, *args)
+        return batch
+    finally:  # torch-xla's loader ends with None, and torch's with an exception
+        _tell("on_batch", loader, time.monotonic() - start, batch is None)
+
+
+@patches.wrap("torch.autograd", ":backward", why="Once it has begun, a slow core looks like those that wait for it.")
+def _backward(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+    if not torch.compiler.is_compiling():
+        _tell("on_backward")
+    return original(*args, **kwargs)
+
+
+@patches.wrap("torch_xla", ":_XLAC._xla_step_marker", why="No hook says whether a step has a sync.")
+def _sync(original: Callable[..., None], *args: object, **kwargs: object) -> None:
+    _tell("before_sync")
+    with xla.device_waits.timed():
+        original(*args, **kwargs)
+    _tell("after_sync")
+
+
+# Optimizer steps
+
+
+class _InStep(threading.local):
+    #: For each listener, the call of ``step`` that it has been told of. One that wraps it or is inside it, such as
+    #: ``super().step()``, is the same step. Each thread replaces this with its own.
+    calls: dict[LoopListener, FrameType] = {}
+
+
+_in_step = _InStep()
+
+
+def _step_frames() -> list[FrameType]:
+    """Return a frame for each ``optimizer.step`` that the caller is inside, innermost first."""
+    return [frame for frame in frames.outwards() if frames.module_of(frame) == "torch.optim.optimizer"]
+
+
+def _before_step(
+    optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[object, ...], dict[str, object]] | None:
+    inside = _step_frames()
+    # A call that we are no longer inside has ended by an exception.
+    calls = _in_step.calls = {listener: frame for listener, frame in _in_step.calls.items() if frame in inside}
+    callbacks = []
+    for listener in list(_listeners):
+        if listener not in calls and listener.wants(optimizer):
+            calls[listener] = inside[0]
+            callbacks.append(listener.before_step(optimizer))
+    if not any(callbacks):
         return None
     # Lightning's Trainer runs the backward pass inside `step`, as its closure. `args` begins with the optimizer.
-    position = next((i for i, argument in enumerate(args) if i and _is_closure(argument)), None)
-    closure = kwargs.get("closure") if position is None else args[position]
+    closure = next(filter(_is_closure, args[1:]), kwargs.get("closure"))
 
-    def then_hooks(*args: Any, **kwargs: Any) -> Any:
+    def closure_then_callbacks(*args: object, **kwargs: object) -> Any:
         result = closure(*args, **kwargs) if closure else None
-        while hooks:  # L-BFGS calls its closure many times
-            hooks.pop()()
+        for callback in filter(None, reversed(callbacks)):
+            callback()
+        callbacks.clear()  # L-BFGS calls its closure many times
         return result
 
     if closure is None:
-        return then_hooks()
-    if position is None:
-        return args, {**kwargs, "closure": then_hooks}
-    return (*args[:position], then_hooks, *args[position + 1 :]), kwargs
+        return closure_then_callbacks()
+    if closure is kwargs.get("closure"):
+        return args, {**kwargs, "closure": closure_then_callbacks}
+    return tuple(closure_then_callbacks if one is closure else one for one in args), kwargs
 
 
 def _is_closure(argument: object) -> bool:
     return callable(argument) and not isinstance(argument, torch.nn.Module | type)
 
 
-def _after(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if calls := _in_step.calls:
-        frame = step_frames()[0]
-        for listener in [listener for listener, call in calls.items() if call is frame]:
-            del calls[listener]
+def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    for listener, frame in _in_step.calls.copy().items():
+        if frame is _step_frames()[0]:
+            del _in_step.calls[listener]
             listener.after_step(optimizer)
-
-
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_after_fork)
