@@ -2,26 +2,20 @@
 
 import collections
 import functools
+import sys
 import threading
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_wandb_xla.upstream import xla_waits
-from lightning_wandb_xla.upstream.xla import native
+from lightning_wandb_xla.util import xla
+from lightning_wandb_xla.util.xla import device_waits, native
 
-_NEEDED = (
-    *("_get_xla_tensor_debug_info", "_get_tensors_xla_device_data_node", "_unique_id_for_ir_and_data"),
-    *("_xla_get_tensor_id", "_xla_get_cpu_tensors", "_xla_sync_multi", "_xla_step_marker", "_get_use_eager_mode"),
-)
 #: By thread, so that counting needs no lock.
 _deferred_reads: collections.Counter[int] = collections.Counter()
-
-
-@functools.cache
-def is_supported() -> bool:
-    return all(hasattr(native(), name) for name in _NEEDED)
 
 
 def is_eager() -> bool:
@@ -29,8 +23,19 @@ def is_eager() -> bool:
     return native()._get_use_eager_mode()
 
 
+def is_spmd_on_several_hosts() -> bool:
+    return xla.is_spmd() and xla.runtime().process_count() > 1
+
+
+# Looking into a tensor
+
+
+def is_on_xla(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_xla
+
+
 def unwrapped(tensor: Tensor) -> Tensor:
-    """The lazy tensor inside torch's functional wrapper. Holding it keeps neither a view's base nor autograd alive."""
+    """Return the lazy tensor inside torch's functional wrapper. It keeps neither a view's base nor autograd alive."""
     if not torch._is_functional_tensor(tensor):
         return tensor.detach()
     torch._sync(tensor)
@@ -41,32 +46,41 @@ def tensor_id(tensor: Tensor) -> int:
     return native()._xla_get_tensor_id(tensor)
 
 
+def _describe(tensor: Tensor) -> str:
+    return native()._get_xla_tensor_debug_info(tensor)
+
+
 def is_computed(tensor: Tensor) -> bool:
     """Whether reading it runs no graph. ``_check_tensor_need_materialization`` says so of a clone too, wrongly."""
-    return "XLAData: None" not in native()._get_xla_tensor_debug_info(tensor)
+    return "XLAData: None" not in _describe(tensor)
+
+
+def is_pending(value: Any) -> bool:
+    """Whether it is an XLA tensor that cannot be read without running a graph."""
+    return is_on_xla(value) and not is_computed(value)
 
 
 def borrows_a_buffer(tensor: Tensor) -> bool:
     """Whether it is pending in name only, as a clone or a copy of a computed tensor is. No sync gives it its own."""
-    return "] xla::device_data," in native()._get_xla_tensor_debug_info(tensor)
+    return "] xla::device_data," in _describe(tensor)
 
 
-def inputs(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The buffers that these tensors are computed from. For the clone of a computed tensor, that is its buffer.
+def inputs(tensors: list[Tensor]) -> list[Tensor]:
+    """Return the buffers that these tensors are computed from. For the clone of a computed tensor, that is its buffer.
 
     Call ``wait_for_dispatch`` first, or it may segfault. Only read them: an operation on one would keep XLA from
     reusing it for the tensor that owns it.
     """
-    return native()._get_tensors_xla_device_data_node(list(tensors))[1]
+    return native()._get_tensors_xla_device_data_node(tensors)[1]
 
 
 def is_filled(buffer: Tensor) -> bool:
     """False until the device has accepted the graph that computes it. If that failed, a read aborts the process."""
-    info = native()._get_xla_tensor_debug_info(buffer)
-    return "Data Handle: None" not in info and "NumShards: 0" not in info
+    description = _describe(buffer)
+    return "Data Handle: None" not in description and "NumShards: 0" not in description
 
 
-def has_all_inputs(tensors: Sequence[Tensor]) -> bool:
+def has_all_inputs(tensors: list[Tensor]) -> bool:
     try:
         return not tensors or all(map(is_filled, inputs(tensors)))
     except RuntimeError:  # one has been reused
@@ -80,16 +94,19 @@ def are_same(first: Tensor, second: Tensor) -> bool:
 
 def kind(tensor: Tensor) -> tuple[object, ...]:
     """Equal for tensors that XLA can stack. With ``XLA_USE_BF16`` or autocast, a buffer's type is not the tensor's."""
-    return tensor.dtype, *native()._get_xla_tensor_debug_info(tensor).splitlines()[3:5]
+    return tensor.dtype, *_describe(tensor).splitlines()[3:5]
 
 
-def compute(tensors: Sequence[Tensor]) -> None:
+# Computing and reading
+
+
+def compute(tensors: Iterable[Tensor]) -> None:
     """Start these tensors' own graph. Unlike a sync, it leaves all else pending, and the random seed as it is."""
     by_device = collections.defaultdict(list)
     for tensor in tensors:
         by_device[tensor.device].append(tensor)
     for group in by_device.values():
-        with xla_waits.timed():
+        with device_waits.timed():
             native()._xla_sync_multi(group, devices=[], wait=False, sync_xla_data=False)
 
 
@@ -103,14 +120,46 @@ def _computed_tensor(device: torch.device) -> Tensor:
     return torch.zeros(2, device="cpu").to(device)
 
 
+def wait_for_device() -> None:
+    """Wait for the calling thread's device alone: a sibling's may be in a collective that is waiting for us."""
+    with device_waits.timed():
+        native()._xla_wait_device_ops(native()._xla_real_devices([native()._xla_get_default_device()]))
+
+
 def read(tensors: Sequence[Tensor], is_deferred: bool = False) -> list[Tensor]:
     """Copy to the host in one transfer, without the GIL. ``health`` does not count a deferred read as blocking."""
     if len({tensor.device for tensor in tensors}) != 1:
         return [read([tensor], is_deferred)[0] for tensor in tensors]
     _deferred_reads[threading.get_ident()] += is_deferred
-    with xla_waits.timed():
-        return native()._xla_get_cpu_tensors(list(tensors))
+    with device_waits.timed():
+        return native()._xla_get_cpu_tensors(tensors)
 
 
 def deferred_reads() -> int:
+    """Return how many transfers this process has made with ``is_deferred``."""
     return sum(list(_deferred_reads.values()))
+
+
+# Hooks
+
+
+def after_next_sync(hook: Callable[[], None]) -> None:
+    sys.modules["torch_xla.core.xla_model"].add_step_closure(hook)
+
+
+@functools.cache
+def before_each_read(hook: Callable[[], None]) -> torch.library.Library:
+    """Call ``hook`` before each transfer from XLA, for good: a kernel cannot be removed while a thread may be in it."""
+
+    def kernel(original: Any, *args: object, **kwargs: object) -> object:
+        hook()
+        return original.call_boxed(*args, **kwargs)
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns of each kernel that is overridden
+        for name in ("aten::_to_copy", "aten::_to_cpu", "aten::_copy_from"):
+            library.impl(
+                name, functools.partial(kernel, torch.library.get_kernel(name, "XLA")), "XLA", with_keyset=True
+            )
+    return library

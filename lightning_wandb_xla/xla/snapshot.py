@@ -9,7 +9,6 @@ XLA is lazy, so a clone costs nothing yet and never changes. But it is not safe 
 """
 
 import collections
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -17,18 +16,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_wandb_xla.upstream import xla, xla_tensors
+from lightning_wandb_xla.util import threads
+from lightning_wandb_xla.xla import api
 
 
 class Snapshot:
     """Some XLA tensors as they were when it was made.
 
-    With ``on_every_core=False`` the caller may be the only core that makes it. It then runs no graph and keeps nothing
+    With ``on_every_rank=False`` the caller may be the only rank that makes it. It then runs no graph and keeps nothing
     alive across a sync, so a pending value is None if the script has dropped or changed the tensor by then.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], on_every_core: bool = True) -> None:
-        self.on_every_core = on_every_core
+    def __init__(self, tensors: Sequence[Tensor], on_every_rank: bool = True) -> None:
+        self.on_every_rank = on_every_rank
         #: On the host, once all have been read.
         self.values: list[Any] | None = None if tensors else []
         #: Whether the values can never be read.
@@ -40,32 +40,41 @@ class Snapshot:
         self._clones: dict[int, Tensor] = {}
         self._in_sync: dict[int, Tensor] = {}
         self._packs: list[tuple[list[int], Tensor]] = []
-        self._on_host: dict[int, Any] = {}
+        self._on_host: dict[int, object] = {}
         #: Computed tensors that the values come from. Any other input can be looked at only under the device's lock.
         self._sources: list[Tensor] = []
         self._has_other_inputs = False
-        self._computing = threading.RLock()
-        if tensors:
-            self._take(dict(enumerate(tensors)))
+        self._computing = threads.new_lock()
+        self._take(dict(enumerate(tensors)))
 
     def _take(self, tensors: dict[int, Tensor]) -> None:
         """Clone the tensors, and do all else that needs no lock: the device may be idle when we next hold that."""
         for index, tensor in tensors.items():
-            original = xla_tensors.unwrapped(tensor)
+            original = api.unwrapped(tensor)
             self._clones[index] = self._clone(original)
-            if is_computed := xla_tensors.is_computed(original):
+            is_computed = api.is_computed(original)
+            if is_computed:
                 self._sources.append(original)
             self._has_other_inputs |= not is_computed
-            if is_computed or xla_tensors.borrows_a_buffer(original):
+            if is_computed or api.borrows_a_buffer(original):
                 self.pending.pop(index, None)
             else:
-                self.pending[index] = _holding(original) if self.on_every_core else weakref.ref(tensor)
+                self.pending[index] = _holding(original) if self.on_every_rank else weakref.ref(tensor)
         if not self.pending:
             self._pack_computed()
 
     def _pack_computed(self) -> None:
-        if self._may_run_graphs() and (indices := [index for index in self._clones if index not in self.pending]):
-            self._packs += self._pack({index: self._clones.pop(index) for index in indices})
+        computed = self._computed_clones()
+        if computed and self._may_run_graphs():
+            self._packs += self._pack(computed)
+            self._forget_clones(computed)
+
+    def _computed_clones(self) -> dict[int, Tensor]:
+        return {index: clone for index, clone in self._clones.items() if index not in self.pending}
+
+    def _forget_clones(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            self._clones.pop(index, None)
 
     @property
     def is_unread(self) -> bool:
@@ -74,20 +83,20 @@ class Snapshot:
     def wait_for_dispatch(self) -> None:
         """Raises the device's error, if it has one."""
         for device in self._devices:
-            xla_tensors.wait_for_dispatch(device)
+            api.wait_for_dispatch(device)
 
     def is_filled(self) -> bool:
         """Whether the device has accepted the graphs of the computed values. It does not wait for the device's lock."""
-        return all(map(xla_tensors.is_filled, self._sources))
+        return all(map(api.is_filled, self._sources))
 
     def has_all_inputs(self) -> bool:
         """Wait for the device's lock, and return False if a graph has failed that the values depend on."""
         self.wait_for_dispatch()
         lazy = [*self._clones.values(), *(pack for _, pack in self._packs)] if self._has_other_inputs else []
-        return self.is_filled() and xla_tensors.has_all_inputs(lazy)
+        return self.is_filled() and api.has_all_inputs(lazy)
 
     def may_be_read_alone(self) -> bool:
-        """Whether ``read`` needs nothing of any other core."""
+        """Whether ``read`` needs nothing of any other rank."""
         return not self.pending
 
     def compute(self) -> None:
@@ -101,18 +110,20 @@ class Snapshot:
         with self._computing:
             self._pack_computed()
             self._run([pack for _, pack in self._packs])
-            if computed := {index: clone for index, clone in self._clones.items() if index not in self.pending}:
+            computed = self._computed_clones()
+            if computed:
                 self._on_host |= self._to_host(computed)
-                self._clones = {index: clone for index, clone in self._clones.items() if index in self.pending}
+                self._forget_clones(computed)
                 self._sources = []
 
     def _run(self, tensors: list[Tensor]) -> None:
-        if tensors := [tensor for tensor in tensors if not xla_tensors.is_computed(tensor)]:
-            xla_tensors.compute(tensors)
+        tensors = list(filter(api.is_pending, tensors))
+        if tensors:
+            api.compute(tensors)
             self._sources, self._has_other_inputs = tensors, bool(self.pending)
 
     def read(self) -> None:
-        """Wait for the values. It runs no graph that the other cores will not run too, and none with a collective."""
+        """Wait for the values. It runs no graph that the other ranks will not run too, and none with a collective."""
         with self._computing:
             self.stop_borrowing()
             packs, found = list(self._packs), dict(self._on_host)
@@ -120,9 +131,8 @@ class Snapshot:
             self.wait_for_dispatch()
         if not self.is_filled():
             raise RuntimeError("The graph that copies the logged values has failed.")
-        for (indices, _), pack in zip(
-            packs, xla_tensors.read([one for _, one in packs], is_deferred=True), strict=True
-        ):
+        on_host = api.read([pack for _, pack in packs], is_deferred=True)
+        for (indices, _), pack in zip(packs, on_host, strict=True):
             found.update(zip(indices, self._unpack(pack), strict=True))
         if not self.is_lost:
             self.values = [found.get(index) for index in range(self._size)]
@@ -133,23 +143,24 @@ class Snapshot:
         self._clones, self._packs, self._sources, self.pending = {}, [], [], {}
 
     def drop_pending(self) -> None:
-        self._clones = {index: clone for index, clone in self._clones.items() if index not in self.pending}
+        self._forget_clones(self.pending)
         self.pending = {}
 
     # Across a sync
 
     def is_among(self, tensors: Sequence[Tensor]) -> bool:
         """Whether a sync of these tensors alone computes every pending value."""
-        ids = {xla_tensors.tensor_id(tensor) for tensor in tensors if xla.holds(tensor)}
-        return sum(xla_tensors.tensor_id(one) in ids for one in self._unchanged().values()) == len(self.pending)
+        ids = {api.tensor_id(tensor) for tensor in tensors if tensor.is_xla}
+        return sum(api.tensor_id(one) in ids for one in self._unchanged().values()) == len(self.pending)
 
     def before_sync(self) -> None:
         """Leave the pending values to their originals where those are unchanged, and else to the clones."""
         with self._computing:
             self.stop_borrowing()
             self._in_sync = self._unchanged()
-            for index in self._in_sync if self.on_every_core else self.pending:
-                self._clones.pop(index, None)
+            self._forget_clones(self._in_sync)
+            if not self.on_every_rank:
+                self._forget_clones(self.pending)
             self.pending = dict.fromkeys(self.pending, lambda: None)
 
     def after_sync(self) -> None:
@@ -158,20 +169,27 @@ class Snapshot:
             originals, self._in_sync = self._in_sync, {}
             self._has_other_inputs = False
             for index in self.pending.keys() - originals.keys():
-                if index not in self._clones or xla_tensors.is_computed(self._clones[index]):
+                if index not in self._clones or api.is_computed(self._clones[index]):
                     del self.pending[index]
-            self._sources += [clone for index, clone in self._clones.items() if index not in self.pending]
+            self._sources += self._computed_clones().values()
             self._take(originals)
 
     def _unchanged(self) -> dict[int, Tensor]:
-        alive = {index: xla_tensors.unwrapped(one) for index, get in self.pending.items() if (one := get()) is not None}
-        return {index: tensor for index, tensor in alive.items() if xla_tensors.are_same(tensor, self._clones[index])}
+        """Return the originals of the pending values, where those are alive and still the same computation."""
+        unchanged = {}
+        for index, get_original in self.pending.items():
+            original = get_original()
+            if original is not None:
+                original = api.unwrapped(original)
+                if api.are_same(original, self._clones[index]):
+                    unchanged[index] = original
+        return unchanged
 
     # What a subclass may do otherwise
 
     def _may_run_graphs(self) -> bool:
         """Whether to copy on the device. A graph under SPMD spans all hosts, and one of them may log alone."""
-        return self.on_every_core and not xla.is_spmd_on_several_hosts()
+        return self.on_every_rank and not api.is_spmd_on_several_hosts()
 
     def _clone(self, tensor: Tensor) -> Tensor:
         return tensor.clone()
@@ -180,16 +198,14 @@ class Snapshot:
         """Stack the values that are alike, since few buffers are quicker to make and to read than many."""
         alike = collections.defaultdict(list)
         for index, clone in clones.items():
-            alike[xla_tensors.kind(clone)].append(index)
+            alike[api.kind(clone)].append(index)
         return [(indices, torch.stack([clones[index] for index in indices])) for indices in alike.values()]
 
-    def _unpack(self, pack: Tensor) -> Iterable[Any]:
+    def _unpack(self, pack: Tensor) -> Iterable[object]:
         return pack.unbind()
 
-    def _to_host(self, clones: dict[int, Tensor]) -> dict[int, Any]:
-        # To read a clone that still borrows its buffer would run a graph.
-        buffers = [one if xla_tensors.is_computed(one) else xla_tensors.inputs([one])[0] for one in clones.values()]
-        read = xla_tensors.read(buffers, is_deferred=True)
+    def _to_host(self, clones: dict[int, Tensor]) -> dict[int, object]:
+        read = api.read(list(map(_buffer_of, clones.values())), is_deferred=True)
         return {index: value.to(clones[index].dtype) for index, value in zip(clones, read, strict=True)}
 
 
@@ -197,8 +213,6 @@ def _holding(tensor: Tensor) -> Callable[[], Tensor]:
     return lambda: tensor
 
 
-def computed(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Return the same values with none pending. It starts the graph that a read would, and does not wait for it."""
-    values = [tensor if xla_tensors.is_computed(tensor) else tensor.detach().clone() for tensor in tensors]
-    xla_tensors.compute([value for value in values if not xla_tensors.is_computed(value)])
-    return values
+def _buffer_of(clone: Tensor) -> Tensor:
+    """Return the tensor to read. To read a clone that still borrows its buffer would run a graph."""
+    return clone if api.is_computed(clone) else api.inputs([clone])[0]
