@@ -12,7 +12,9 @@ def turn_on() -> None:
 
 
 def _callbacks(module: str) -> list[object]:
-    return [import_module(module, __package__).XlaRankCallback._automatic()] if _wanted else []
+    if not _wanted:
+        return []
+    return [import_module(module, __package__).XlaRankCallback._automatic()]
 
 
 def for_lightning() -> list[object]:

@@ -1,25 +1,32 @@
 """A tracker for Hugging Face Accelerate."""
 
-from typing import Any
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import wandb
 from accelerate.tracking import GeneralTracker
 from torch import nn
 
-from lightning_wandb_xla.adapter import arguments
-from lightning_wandb_xla.adapter.holder import Holder
-from lightning_wandb_xla.ranks import cores
-from lightning_wandb_xla.run import options
-from lightning_wandb_xla.run.plan import Options, Plan
-from lightning_wandb_xla.run.rows import Row
-from lightning_wandb_xla.session import start
-from lightning_wandb_xla.upstream import accelerate as upstream
-from lightning_wandb_xla.upstream import patches
+from lightning_wandb_xla.client import arguments
+from lightning_wandb_xla.client.arguments import InitArguments
+from lightning_wandb_xla.client.rows import Row
+from lightning_wandb_xla.rank import process_rank, thread_rank
+from lightning_wandb_xla.session import options, stage
+from lightning_wandb_xla.session.holder import SessionHolder
+from lightning_wandb_xla.session.options import LoggerOptions
+from lightning_wandb_xla.util import patch
+
+if TYPE_CHECKING:
+    from accelerate import Accelerator
 
 __all__ = ["XlaSafeWandbTracker"]
+_patches, _xla_patches = patch.Patches(), patch.Patches()
 
 
-class XlaSafeWandbTracker(Holder, GeneralTracker):
+class XlaSafeWandbTracker(SessionHolder, GeneralTracker):
     """Logs one exact Weights & Biases run: ``Accelerator(log_with=XlaSafeWandbTracker(project="p"))``.
 
     Args:
@@ -32,7 +39,7 @@ class XlaSafeWandbTracker(Holder, GeneralTracker):
 
     name = "wandb"
     requires_logging_directory = False
-    main_process_only = False  # the session knows which core writes
+    main_process_only = False  # the session knows which rank writes
 
     def __init__(
         self,
@@ -41,86 +48,122 @@ class XlaSafeWandbTracker(Holder, GeneralTracker):
         eager: bool = True,
         stall_timeout: float | None = None,
         health: bool = False,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
-        arguments.check(eager=eager, stall_timeout=stall_timeout, health=health)
-        own = Options(axis=False, stall_timeout=stall_timeout, health=health)
-        plan = Plan(options.checked({"project": project, **kwargs}), own)
-        self._held = start(plan, eager and project is not None, log_in=eager)
-        _install()
+        options.validate(eager=eager, stall_timeout=stall_timeout, health=health)
+        own = LoggerOptions(axis=False, stall_timeout=stall_timeout, health=health)
+        init = arguments.validate({"project": project, **kwargs})
+        self._hold(stage.start_session(init, own, eager and project is not None, log_in=eager))
+        self._patch_accelerate()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
-        _install()
+        self._patch_accelerate()
 
-    def _take_arguments(self, project: str, init_kwargs: dict[str, Any]) -> None:
+    def _patch_accelerate(self) -> None:
+        _patches.apply_while_alive(self._session)
+        if "torch_xla" in sys.modules:
+            _xla_patches.apply_while_alive(self._session)
+
+    def _take_arguments(self, project: str, given: InitArguments) -> None:
         session = self._session
-        named = {} if "project" in session.plan.init else {"project": project}
-        changed = options.checked({**named, **init_kwargs})
+        if "project" not in session.init:
+            given = {"project": project, **given}
+        changed = arguments.validate(given)
         if "config" in changed:
-            changed["config"] = {**session.plan.init.get("config", {}), **changed["config"]}
-        session.update_arguments(changed, "init_trackers()")
+            changed["config"] = session.init.get("config", {}) | changed["config"]
+        session.update_init(changed, "init_trackers()")
         # A script may call this on its main process alone, which the store allows and an XLA collective does not.
-        may_agree = session.plan.options.monitors and cores.thread_core() is None
-        session.join(cores.process_core() if may_agree else None)
+        rank = process_rank()
+        if rank and thread_rank() is None and (session.options.health or session.options.stall_timeout):
+            stage.join([session], rank)
+        else:
+            self._start_work()
+
+    def _start_work(self) -> None:
+        self._session.publish()  # a process group may be younger than the run
+        stage.start_work(self._session)
 
     @property
     def tracker(self) -> Any:
         """The run, for the writer. Every other rank gets a stand-in."""
-        return self._session.experiment(expect_writer=True)
+        self._session.expect_writer()
+        return self._session.experiment()
 
     run = tracker
 
     def start(self) -> None:
         """Open the run. Accelerate calls this, ``log`` and ``finish`` on the main process alone."""
         self._session.experiment()
-        self._session.join()
+        self._start_work()
 
-    def store_init_configuration(self, values: dict[str, Any]) -> None:
-        self.tracker.config.update(options.checked({"config": values}).get("config", {}), allow_val_change=True)
+    def store_init_configuration(self, values: dict[str, object]) -> None:
+        self.tracker.config.update(arguments.validate({"config": values}).get("config", {}), allow_val_change=True)
 
-    def log(self, values: dict[str, Any], step: int | None = None, commit: bool | None = None) -> None:
-        self._session.log(Row.of_user(values, step, commit), on_every_core=False)
+    def log(self, values: dict[str, object], step: int | None = None, commit: bool | None = None) -> None:
+        self._session.log(Row.of_user(values, step, commit), on_every_rank=False)
 
-    def log_images(self, values: dict[str, Any], step: int | None = None, **kwargs: Any) -> None:
+    def log_images(self, values: dict[str, object], step: int | None = None, **kwargs: bool) -> None:
         """Log each key's list of images. As in Accelerate's own tracker, each key gets a call of ``log``."""
         for key, images in values.items():
-            if (read := self._session.read_media(key, images)) is not None:
+            read: Any = self._session.read_media(key, images)
+            if read is not None:
                 self.log({key: [wandb.Image(image) for image in read]}, step, **kwargs)
 
     def log_table(
         self,
         table_name: str,
-        columns: list[Any] | None = None,
-        data: list[list[Any]] | None = None,
+        columns: list[str | int] | None = None,
+        data: list[list[object]] | None = None,
         dataframe: Any = None,
         step: int | None = None,
-        **kwargs: Any,
+        **kwargs: bool,
     ) -> None:
         """Log a table made from ``columns`` and ``data``, or from a ``dataframe``."""
-        if (read := self._session.read_media(table_name, [data])) is not None:
+        read: Any = self._session.read_media(table_name, [data])
+        if read is not None:
             self.log({table_name: wandb.Table(columns=columns, data=read[0], dataframe=dataframe)}, step, **kwargs)
 
     def watch(
         self, model: nn.Module, log: str | None = "gradients", log_freq: int = 100, log_graph: bool = True
     ) -> None:
         """Log histograms of the model's gradients or parameters, as the logger's ``watch`` does."""
-        self._session.watches.add(model, log, log_freq, log_graph)
+        self._session.watches().add(model, log, log_freq, log_graph)
 
     def finish(self, exit_code: int | None = None) -> None:
-        """End the run. In a worker of a launcher that holds the run, only flush."""
+        """End the run. In a worker whose main process holds the run, only flush."""
         self._session.finish(exit_code)
 
 
-def _install() -> None:
-    upstream.keep_the_environment()
-    patches.INIT_TRACKERS.wrap(_init_trackers)
-
-
+@_patches.wrap(
+    "accelerate",
+    "accelerator:Accelerator.init_trackers",
+    why="A tracker object is not given the project's name or init_kwargs.",
+)
 def _init_trackers(
-    original: Any, accelerator: Any, project_name: str, config: Any = None, init_kwargs: Any = None
-) -> Any:
+    original: Callable[..., None],
+    accelerator: "Accelerator",
+    project_name: str,
+    config: object = None,
+    init_kwargs: dict[str, InitArguments] | None = None,
+) -> None:
+    init_kwargs = init_kwargs or {}
     for tracker in accelerator.log_with:
         if isinstance(tracker, XlaSafeWandbTracker):
-            tracker._take_arguments(project_name, (init_kwargs or {}).get(tracker.name, {}))
-    return original(accelerator, project_name, config, init_kwargs or {})
+            tracker._take_arguments(project_name, init_kwargs.get(tracker.name, {}))
+    original(accelerator, project_name, config, init_kwargs)
+
+
+@_xla_patches.wrap(
+    "accelerate",
+    "utils.environment:clear_environment",
+    why="Accelerator() empties os.environ for a moment, and a sibling PJRT thread then misses its variables.",
+)
+@contextlib.contextmanager
+def _hide_only_its_own_variables(original: object) -> Iterator[None]:
+    with patch.lock:  # if two threads did it together, the variables would be lost for good
+        hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("ACCELERATE_")}
+        try:
+            yield
+        finally:
+            os.environ.update(hidden)

@@ -25,11 +25,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 import pytest  # noqa: E402
 import wandb  # noqa: E402
 from harness import Job  # noqa: E402
+from internals import end_all_sessions  # noqa: E402
 
-from lightning_wandb_xla.notices import LoggingWarning  # noqa: E402
-from lightning_wandb_xla.session import closer  # noqa: E402
-from lightning_wandb_xla.session.registry import registry  # noqa: E402
 from lightning_wandb_xla.testing import LocalServer  # noqa: E402
+from lightning_wandb_xla.util.log import LoggingWarning  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -89,9 +88,7 @@ def here(tmp_path, monkeypatch):
     """For a test that logs in this very process."""
     monkeypatch.chdir(tmp_path)
     yield tmp_path
-    for context in list(registry.active):
-        closer.finish(context)
-        closer.detach(context)
+    end_all_sessions()
     wandb.teardown()
 
 

@@ -1,17 +1,21 @@
 """Reads a checkpoint callback's state for ``log_model``."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from lightning_wandb_xla.upstream import lightning, xla, xla_tensors
+if TYPE_CHECKING:
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+_SETTINGS = ("monitor", "mode", "save_last", "save_top_k", "save_weights_only", "_every_n_train_steps")
 
 
-def describe(callback: Any, name: str, policy: str) -> list[dict[str, Any]]:
+def describe(callback: "ModelCheckpoint", name: str, policy: str) -> list[dict[str, object]]:
     """Return each checkpoint that the callback keeps now, with the stock logger's aliases and metadata."""
     best = getattr(callback, "best_model_path", "")
-    settings = {callback.__class__.__name__: lightning.checkpoint_settings(callback)}
+    given = {name: getattr(callback, name) for name in _SETTINGS if hasattr(callback, name)}
+    settings = {callback.__class__.__name__: given}
     return [
         {
             "path": path if "://" in path else os.path.abspath(path),
@@ -24,12 +28,12 @@ def describe(callback: Any, name: str, policy: str) -> list[dict[str, Any]]:
     ]
 
 
-def times(callback: Any) -> dict[str, float]:
+def times(callback: "ModelCheckpoint") -> dict[str, float]:
     """Return when each of the callback's local files was last written."""
     return {path: os.path.getmtime(path) for path in _scores(callback) if os.path.isfile(path)}
 
 
-def _scores(callback: Any) -> dict[str, Any]:
+def _scores(callback: "ModelCheckpoint") -> dict[str, object]:
     scores = {
         getattr(callback, "last_model_path", ""): getattr(callback, "current_score", None),
         getattr(callback, "best_model_path", ""): getattr(callback, "best_model_score", None),
@@ -38,7 +42,12 @@ def _scores(callback: Any) -> dict[str, Any]:
     return {path: score for path, score in scores.items() if path}
 
 
-def _number(score: Any) -> Any:
+def _number(score: object) -> object:
     if not isinstance(score, Tensor):
         return score
-    return None if xla.holds(score) and not xla_tensors.is_computed(score) else score.item()  # the writer is alone here
+    if score.is_xla:
+        from lightning_wandb_xla.xla import api
+
+        if not api.is_computed(score):  # the writer is alone here
+            return None
+    return score.item()

@@ -1,81 +1,99 @@
-"""What Fabric has no hook for: our entry in its checkpoints, and the models given to ``setup_module``."""
+"""What Fabric has no hook for: its launch, our entry in its checkpoints, and the models given to ``setup_module``."""
 
-import contextlib
+import functools
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from lightning_wandb_xla.adapter import reads
-from lightning_wandb_xla.adapter.holder import Logger, ours, sessions
-from lightning_wandb_xla.ranks import cores
-from lightning_wandb_xla.run import resume
-from lightning_wandb_xla.session import is_any_alive
-from lightning_wandb_xla.upstream import patches
+from lightning_wandb_xla.adapter import resume, trainer
+from lightning_wandb_xla.rank import strategy_rank
+from lightning_wandb_xla.session import stage
+from lightning_wandb_xla.session.holder import sessions_of
+from lightning_wandb_xla.util.patch import FABRICS, Patches
 
+if TYPE_CHECKING:
+    from lightning.fabric import Fabric
 
-class _Launch(threading.local):
-    #: The loggers that were passed to the function that this core is running.
-    loggers: tuple[Logger, ...] = ()
-
-
-_launch = _Launch()
+patches = Patches()
 
 
-def install() -> None:
-    if is_any_alive():
-        patches.FABRIC_SAVE.wrap(_save)
-        patches.FABRIC_LOAD.wrap(_load)
-        patches.FABRIC_SETUP.wrap(_setup_module)
+class _Thread(threading.local):
+    #: The arguments of the function that this rank is running. They may hold our logger.
+    arguments: tuple[object, ...] = ()
 
 
-@contextlib.contextmanager
-def launched_with(arguments: list[Any]) -> Iterator[None]:
-    install()
-    outer, _launch.loggers = _launch.loggers, tuple(ours(arguments))
+_thread = _Thread()
+
+
+def _candidates(fabric: "Fabric") -> list[object]:
+    return [*fabric.loggers, *_thread.arguments]
+
+
+@patches.wrap(FABRICS, "fabric:Fabric._wrap_and_launch", why="Fabric has no hook for a launch or its failure.")
+def _launch(
+    original: Callable[..., object], fabric: "Fabric", function: Callable[..., object], *args: object, **kwargs: object
+) -> object:
+    candidates = [*fabric.loggers, *args, *kwargs.values()]
+    if not trainer.our_loggers(candidates):
+        return original(fabric, function, *args, **kwargs)
+    with trainer.launch(candidates, fabric.strategy, trains=True):
+        return original(fabric, functools.partial(_run_rank, fabric, function), *args, **kwargs)
+
+
+def _run_rank(fabric: "Fabric", function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    outer, _thread.arguments = _thread.arguments, (*args, *kwargs.values())
     try:
-        yield
+        sessions = sessions_of(_candidates(fabric))
+        with trainer.as_rank(sessions):
+            trainer.join(sessions, fabric.strategy)
+            return function(*args, **kwargs)
     finally:
-        _launch.loggers = outer
+        _thread.arguments = outer
 
 
-def _loggers(fabric: Any) -> list[Logger]:
-    return ours([*fabric.loggers, *_launch.loggers])
-
-
-def after_setup(fabric: Any, module: Any) -> None:
+def after_setup(fabric: "Fabric", module: nn.Module) -> None:
     """Join the run, since with one device there may be no ``launch``, and watch the model if that was asked for."""
-    for session in sessions(fabric.loggers):
-        reads.install(session)
-        # On several cores, `launch()` has joined already. But without a function it has also ended its stage.
-        session.join(cores.strategy_core(fabric.strategy) if fabric.world_size == 1 else None)
-    for logger in _loggers(fabric):
-        logger._follow_model(module)
+    sessions = sessions_of(fabric.loggers)
+    trainer.defer_reads(sessions)
+    if fabric.world_size == 1:
+        stage.join(sessions, strategy_rank(fabric.strategy))
+    else:  # `launch()` has joined already. But without a function it has also ended its stage.
+        for session in sessions:
+            session.enter()
+            stage.start_work(session)
+    for logger in trainer.our_loggers(_candidates(fabric)):
+        if logger._watch_model:
+            logger._session.watches().add_on_every_rank(module, logger._watch_model, logger._watch_log_freq)
 
 
-def _setup_module(original: Any, fabric: Any, *args: Any, **kwargs: Any) -> Any:
+@patches.wrap(FABRICS, "fabric:Fabric.setup_module", why="Unlike setup, it tells no callback of the model.")
+def _setup_module(original: Callable[..., nn.Module], fabric: "Fabric", *args: object, **kwargs: object) -> nn.Module:
     module = original(fabric, *args, **kwargs)
     after_setup(fabric, module)
     return module
 
 
-def _save(original: Any, fabric: Any, path: Any, state: Any, filter: Any = None) -> None:
-    entry = resume.entry(session.handle() for session in sessions(_loggers(fabric)))
+@patches.wrap(FABRICS, "fabric:Fabric.save", why="No hook lets a checkpoint name its run.")
+def _save(original: Callable[..., None], fabric: "Fabric", path: object, state: object, filter: object = None) -> None:
+    entry = resume.entry(sessions_of(_candidates(fabric)))
     if entry and isinstance(state, dict) and not _is_state_dict(state):
         state = {**state, **entry}
     original(fabric, path, state, filter)
 
 
-def _is_state_dict(state: dict[Any, Any]) -> bool:
+def _is_state_dict(state: dict[object, object]) -> bool:
     """Whether it is a module's own, which would no longer load with ``strict=True`` if it had a key of ours."""
     is_weight = (isinstance(value, Tensor) or str(key).endswith("_extra_state") for key, value in state.items())
     return hasattr(state, "_metadata") or all(is_weight)
 
 
-def _load(original: Any, fabric: Any, *args: Any, **kwargs: Any) -> Any:
-    """Leave our entry out of what the script did not ask for, which it may take for a fault."""
+@patches.wrap(
+    FABRICS, "fabric:Fabric.load", why="It would return our entry to the script, which may take it for a fault."
+)
+def _load(original: Callable[..., object], fabric: "Fabric", *args: object, **kwargs: object) -> object:
     rest = original(fabric, *args, **kwargs)
-    if _loggers(fabric) and isinstance(rest, dict):
+    if sessions_of(_candidates(fabric)) and isinstance(rest, dict):
         rest.pop(resume.KEY, None)
     return rest

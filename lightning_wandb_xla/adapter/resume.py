@@ -4,14 +4,15 @@ import contextlib
 import os
 import pickle
 import zipfile
-from collections.abc import Iterable
-from typing import Any
+from typing import IO, Any
 
 import torch
+from fsspec import AbstractFileSystem
 from fsspec.core import url_to_fs
 
-from lightning_wandb_xla.job.handle import Handle
-from lightning_wandb_xla.notices import say
+from lightning_wandb_xla.client.arguments import InitArguments
+from lightning_wandb_xla.session.session import Session
+from lightning_wandb_xla.util.log import say
 
 KEY = "lightning_wandb_xla"
 #: The config key that names the run which a checkpoint came from.
@@ -21,22 +22,26 @@ VERSION = 1
 _ENDINGS = (".ckpt", ".pt", ".pth", "")
 
 
-def entry(handles: Iterable[Handle | None]) -> dict[str, Any]:
+def entry(sessions: list[Session]) -> dict[str, object]:
     """Return what a checkpoint gets for the first of these runs: nothing if that is disabled, or does not exist."""
-    if (handle := next(iter(handles), None)) is None or handle.service is None:
+    info = sessions and sessions[0].info
+    if not info or info.service is None:
         return {}
-    return {KEY: {"version": VERSION, "id": handle.id, "project": handle.project, "entity": handle.entity}}
+    return {KEY: {"version": VERSION, "id": info.id, "project": info.project, "entity": info.entity}}
 
 
-def run_in(checkpoint: Any) -> dict[str, Any] | None:
-    found = checkpoint.get(KEY) if isinstance(checkpoint, dict) else None
-    return found if isinstance(found, dict) and isinstance(found.get("id"), str) else None
+def run_in(checkpoint: object) -> dict[str, str] | None:
+    found = isinstance(checkpoint, dict) and checkpoint.get(KEY)
+    if isinstance(found, dict) and isinstance(found.get("id"), str):
+        return found
+    return None
 
 
-def named_by(where: "str | os.PathLike[str]", init: dict[str, Any]) -> dict[str, Any]:
-    """``wandb.init``'s arguments for the run that the checkpoint at ``where`` names, if any. ``init`` must agree."""
+def named_by(where: "str | os.PathLike[str]", init: InitArguments) -> InitArguments:
+    """Return ``wandb.init``'s arguments for the run that the checkpoint at ``where`` names, if any. ``init`` must agree."""
     fs, path = url_to_fs(os.fspath(where))
-    if (file := _newest(fs, path)) is None:
+    file = _newest(fs, path)
+    if file is None:
         return {}
     try:
         run = _run_in_file(fs, file)
@@ -60,12 +65,12 @@ def named_by(where: "str | os.PathLike[str]", init: dict[str, Any]) -> dict[str,
     return named
 
 
-def _run_in_file(fs: Any, file: str) -> dict[str, Any] | None:
+def _run_in_file(fs: AbstractFileSystem, file: str) -> dict[str, str] | None:
     with fs.open(file, "rb") as stream:
         return run_in(_load(stream))
 
 
-def _load(stream: Any) -> Any:
+def _load(stream: IO[bytes]) -> object:
     is_zip = stream.read(2) == b"PK"
     stream.seek(0)
     if is_zip:
@@ -79,7 +84,7 @@ def _load(stream: Any) -> Any:
     return [_InertUnpickler(stream).load() for _ in range(3)][-1]
 
 
-def _newest(fs: Any, path: str) -> str | None:
+def _newest(fs: AbstractFileSystem, path: str) -> str | None:
     if not fs.exists(path):
         return None
     if fs.isfile(path):
@@ -92,7 +97,7 @@ def _newest(fs: Any, path: str) -> str | None:
     return next((file for file in newest_first if _is_checkpoint(fs, file)), None)
 
 
-def _is_checkpoint(fs: Any, file: str) -> bool:
+def _is_checkpoint(fs: AbstractFileSystem, file: str) -> bool:
     """Fabric gives its files no fixed ending, so another kind of file counts only if it names a run."""
     # A sharded checkpoint is a folder that keeps all but the weights in meta.pt.
     if file.endswith((".ckpt", ".ckpt/meta.pt")):
@@ -103,7 +108,7 @@ def _is_checkpoint(fs: Any, file: str) -> bool:
 
 
 class _InertClass(type):
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __call__(cls, *args: object, **kwargs: object) -> object:
         return cls
 
     __setstate__ = __setitem__ = append = extend = add = __call__
@@ -115,13 +120,13 @@ class _Inert(metaclass=_InertClass):
     It is its own instance, since a pickle may compute a class, such as a nested one, and then make an object of it.
     """
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls, *args: object, **kwargs: object) -> Any:
         return cls
 
 
 class _InertUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> type:
         return _Inert
 
-    def persistent_load(self, saved_id: Any) -> None:
+    def persistent_load(self, saved_id: object) -> None:
         return None

@@ -1,40 +1,48 @@
-"""Checks the arguments for ``wandb.init`` early, and completes them."""
+"""The arguments for ``wandb.init``: checks them early, completes them, and keeps their credentials out of pickles."""
 
+import contextlib
 import difflib
 import functools
 import inspect
+import json
+import netrc
 import os
-from collections.abc import Iterable
+import re
+import urllib.parse
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lightning_wandb_xla import nested
-from lightning_wandb_xla.job import credentials
-from lightning_wandb_xla.upstream import wandb_config, wandb_service
+from lightning_wandb_xla.client import config as wandb_config
+from lightning_wandb_xla.client import service
+from lightning_wandb_xla.util import nested, redact
 
-#: The arguments that say how a run relates to an earlier one.
-BRANCHES = ("resume", "resume_from", "fork_from")
+InitArguments = dict[str, Any]
+
 #: Our own entry among the arguments: in a sweep, this run is not the trial's.
 BESIDE_TRIAL = "beside_trial"
+#: The arguments that say how a run relates to an earlier one.
+_BRANCHES = ("resume", "resume_from", "fork_from")
 _MODES = ("online", "offline", "disabled", "shared", "dryrun", "run")
-
+#: wandb's settings that hold a credential, and those that do if their URL has a password.
+_SECRETS = ("api_key", "azure_account_url_to_access_key", "x_extra_http_headers", "x_stats_open_metrics_http_headers")
+_URLS = ("base_url", "http_proxy", "https_proxy", "x_proxies")
 #: For each trial of a sweep, the id that its first logger asked for.
 _first_ids: dict[str, str | None] = {}
 
 
 @functools.cache
 def known_names() -> list[str]:
-    return list(inspect.signature(wandb_service.OWN_INIT).parameters)
+    return list(inspect.signature(service.OWN_INIT).parameters)
 
 
-def checked(given: dict[str, Any]) -> dict[str, Any]:
-    """Return a plain copy, less what is None. Raises for what ``wandb.init`` would refuse later, in a worker."""
+def validate(given: InitArguments) -> InitArguments:
+    """Return a plain copy, less what is None. Raise for what ``wandb.init`` would refuse later, in a worker."""
     for name in given.keys() - known_names():
         close = difflib.get_close_matches(name, known_names(), n=1)
         cure = f"Did you mean {close[0]!r}?" if close else f"Remove it, or pass it as config={{{name!r}: ...}}."
         raise TypeError(f"Unknown argument {name!r}: neither the logger nor wandb.init takes it. {cure}")
     init = {name: nested.resolved(value) for name, value in given.items() if value is not None}
-    credentials.remember(init)
-    credentials.remember_logins()
+    remember_secrets(init)
     if init.get("mode", "online") not in _MODES:
         raise ValueError(f"Unknown mode {init['mode']!r}. Use 'online', 'offline' or 'disabled'.")
     for name in init.keys() & {"id", "name", "project", "entity", "group", "job_type", "notes"}:
@@ -45,90 +53,154 @@ def checked(given: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"tags cannot be {tags!r}. Give one tag as text, or a list of them.")
         init["tags"] = [str(tag) for tag in tags]
     if "dir" in init:
-        init["dir"] = local_folder(os.fspath(init["dir"]))
+        path = os.fspath(init["dir"]).removeprefix("file://")
+        if "://" in path:  # wandb would turn gs://b/x into a local gs:/b/x
+            path = os.environ.get("WANDB_DIR", ".")
+        init["dir"] = os.path.abspath(os.path.expanduser(path))
     if "config" in init:
-        init["config"] = plain_config(wandb_config.parse(init["config"]))
+        init["config"] = plain_copy(wandb_config.parse(init["config"]))
     return init
 
 
-def snapshot(given: dict[str, Any]) -> dict[str, Any]:
+def plain_copy(value: Any) -> Any:
+    """Return a copy of dicts and lists, with no OmegaConf value. Other values are left for wandb to convert."""
+    value = nested.resolved(value)
+    if type(value) is dict:
+        return {key: plain_copy(item) for key, item in value.items()}
+    if type(value) is list:
+        return [plain_copy(item) for item in value]
+    return value
+
+
+def snapshot(given: InitArguments) -> InitArguments:
     """Return a copy, by which to tell later what the script has changed in place."""
     config = nested.resolved(given.get("config"))
-    return plain_config({**given, "config": config if isinstance(config, str) else wandb_config.parse(config)})
+    if not isinstance(config, str):  # a file's name
+        config = wandb_config.parse(config)
+    return plain_copy({**given, "config": config})
 
 
-def changed_since(before: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """Return the arguments that have changed, checked, and with None for one that was taken out."""
+def changed_since(before: InitArguments, given: InitArguments) -> InitArguments:
+    """Return the arguments that have changed, validated, and with None for one that was taken out."""
 
-    def differs(old: Any, new: Any) -> bool:
+    def differs(name: str) -> bool:
         try:
-            return bool([old] != [new])
+            return bool([before.get(name)] != [now.get(name)])
         except (ValueError, RuntimeError):  # an array has taken another's place
             return True
 
     now = snapshot(given)
-    names = [name for name in {*before, *now} if differs(before.get(name), now.get(name))]
-    return {**dict.fromkeys(names), **checked({name: given.get(name) for name in names})}
+    names = list(filter(differs, {*before, *now}))
+    return dict.fromkeys(names) | validate({name: given.get(name) for name in names})
 
 
-def plain_config(config: dict[str, Any]) -> dict[str, Any]:
-    """A copy with no OmegaConf value and no credential. Other values are left for wandb to convert."""
-
-    def plain(value: Any) -> Any:
-        value = nested.resolved(value)
-        if type(value) is dict:
-            return {key: plain(item) for key, item in value.items()}
-        return [plain(item) for item in value] if type(value) is list else value
-
-    return credentials.hide_in(plain(dict(config)))
-
-
-def local_folder(path: str) -> str:
-    """Where wandb keeps its own files. It would turn ``gs://b/x`` into a local ``gs:/b/x``."""
-    path = path.removeprefix("file://")
-    return os.path.abspath(os.environ.get("WANDB_DIR", ".") if "://" in path else os.path.expanduser(path))
-
-
-def placed_in_sweep(init: dict[str, Any], open_run: str | None) -> dict[str, Any]:
+def placed_in_sweep(init: InitArguments, open_run: str | None) -> InitArguments:
     """Mark a logger that gets a run beside its trial's. The first takes the trial's, which the sweep reads."""
-    if "WANDB_SWEEP_ID" not in os.environ or not (trial := os.environ.get("WANDB_RUN_ID")):
+    trial = os.environ.get("WANDB_RUN_ID")
+    if "WANDB_SWEEP_ID" not in os.environ or not trial:
         return init
     first = _first_ids.setdefault(trial, trial if open_run == trial else init.get("id"))
-    return init if init.get("id") in (None, first, trial) else {**init, BESIDE_TRIAL: True}
+    if init.get("id") in (None, first, trial):
+        return init
+    return {**init, BESIDE_TRIAL: True}
 
 
-def named_id(init: dict[str, Any]) -> str | None:
-    """The id that the run will get, if anything names one."""
+def named_id(init: InitArguments) -> str | None:
+    """Return the id that the run will get, if anything names one."""
     ambient = os.environ.get("WANDB_RUN_ID")
-    return ambient if "WANDB_SWEEP_ID" in os.environ and BESIDE_TRIAL not in init else init.get("id", ambient)
+    if "WANDB_SWEEP_ID" in os.environ and BESIDE_TRIAL not in init:
+        return ambient
+    return init.get("id", ambient)
 
 
-def setting(init: dict[str, Any], name: str) -> Any:
-    return credentials.given_settings(init).get(name)
+def given_settings(init: InitArguments) -> InitArguments:
+    """Return what the ``settings`` argument sets, whether it is a dict or a ``wandb.Settings``."""
+    settings = nested.resolved(init.get("settings")) or {}
+    if isinstance(settings, dict):
+        return settings
+    return {name: getattr(settings, name) for name in settings.model_fields_set}
 
 
-def mode(init: dict[str, Any]) -> str:
-    chosen = init.get("mode") or setting(init, "mode") or wandb_service.ambient_mode()
+def mode(init: InitArguments) -> str:
+    chosen = init.get("mode") or given_settings(init).get("mode") or service.ambient_mode()
     return {"dryrun": "offline", "run": "online"}.get(chosen, chosen)
 
 
-def continuing(init: dict[str, Any], run_id: str) -> dict[str, Any]:
-    """The arguments that open a finished run again."""
-    return {**{name: value for name, value in init.items() if name not in BRANCHES}, "id": run_id}
+def is_online(init: InitArguments) -> bool:
+    return mode(init) in ("online", "shared")
 
 
-def completed(init: dict[str, Any]) -> dict[str, Any]:
+def complete(init: InitArguments) -> InitArguments:
     """Return what ``wandb.init`` gets."""
-    full = {**init, "mode": mode(init), "reinit": "create_new"}
-    full.pop(BESIDE_TRIAL, None)
+    full, settings = {**init, "mode": mode(init), "reinit": "create_new"}, given_settings(init)
+    is_beside_trial = full.pop(BESIDE_TRIAL, False)
     if full.get("resume") == "allow":  # the stock logger's default, which clashes with the other branches
         del full["resume"]
-    chosen = any(name in full or setting(full, name) or os.environ.get(f"WANDB_{name.upper()}") for name in BRANCHES)
-    if named_id(init) and full["mode"] == "online" and not chosen:  # offline, wandb would only warn about it
+    is_chosen = any(name in full or settings.get(name) or os.environ.get(f"WANDB_{name.upper()}") for name in _BRANCHES)
+    if named_id(init) and full["mode"] == "online" and not is_chosen:  # offline, wandb would only warn about it
         full["resume"] = "allow"
-    if full["mode"] == wandb_service.settings().mode and not setting(full, "mode"):
+    if full["mode"] == service.settings().mode and not settings.get("mode"):
         del full["mode"]  # so that it is "offline" if the user chooses that at the login prompt
     if "WANDB_SWEEP_ID" in os.environ:  # wandb would ignore these, with a warning
-        for name in ("project", "entity") if BESIDE_TRIAL in init else ("id", "project", "entity"):
-            full.pop(name, None)
+        full.pop("project", None)
+        full.pop("entity", None)
+        if not is_beside_trial:
+            full.pop("id", None)
+    if "config" in full:  # wandb would make text of the script's objects, and write that to its log
+        full["config"] = redact.hide_in(wandb_config.as_stored(full["config"]))
     return full
+
+
+# Credentials
+
+
+def is_secret(name: object, value: object) -> bool:
+    return bool(value) and (name in _SECRETS or (name in _URLS and "@" in str(value)))
+
+
+def remember_secrets(init: InitArguments) -> Mapping[str, object]:
+    """Return the credentials among the arguments. From now on those are hidden, and so is the key of a login."""
+    settings = given_settings(init)
+    secrets = {name: value for name, value in settings.items() if is_secret(name, value)}
+    redact.remember([*nested.leaves(secrets), service.setting_in_use("api_key")])
+    server = settings.get("base_url") or os.environ.get("WANDB_BASE_URL") or service.setting_in_use("base_url")
+    # wandb reads this file only once it has written the config to its log.
+    with contextlib.suppress(OSError, ValueError, KeyError, netrc.NetrcParseError):
+        logins = netrc.netrc(os.environ.get("NETRC")).hosts
+        redact.remember(logins[urllib.parse.urlsplit(server).netloc or "api.wandb.ai"][2:])
+    return secrets
+
+
+def strip_secrets(init: InitArguments) -> InitArguments:
+    """Return the arguments without credentials, so that they may be pickled."""
+    secrets, public = remember_secrets(init), dict(init)
+    if secrets:
+        public["settings"] = {name: value for name, value in given_settings(init).items() if name not in secrets}
+    if init.get("config") and redact.known_secrets():  # a key in one of its objects shows once wandb has converted that
+        stored = wandb_config.as_stored(wandb_config.parse(nested.resolved(init["config"])))
+        hidden = redact.hide_in(stored)
+        if hidden is not stored:
+            public["config"] = hidden
+    return redact.hide_in(public)
+
+
+def _variable(key: str) -> str:
+    return "LIGHTNING_WANDB_XLA_SETTINGS_" + re.sub(r"\W", "_", key)
+
+
+def offer_secrets(key: str, init: InitArguments) -> None:
+    """Put a logger's credentials where a spawned worker finds them, as it does ``WANDB_API_KEY``."""
+    secrets = remember_secrets(init)
+    if secrets:
+        os.environ[_variable(key)] = json.dumps(secrets)
+
+
+def withdraw_secrets(key: str) -> None:
+    os.environ.pop(_variable(key), None)
+
+
+def with_offered_secrets(key: str, init: InitArguments) -> InitArguments:
+    """Put the credentials back into the arguments, in a worker."""
+    if _variable(key) not in os.environ:
+        return init
+    return {**init, "settings": given_settings(init) | json.loads(os.environ[_variable(key)])}

@@ -1,49 +1,56 @@
-"""A run that is open in this process.
+"""Sends rows and calls to one open wandb run.
 
 Guaranteed: no call waits for a service that has stopped answering for longer than one deadline, and none raises because
 the service has died; each row that cannot be sent is counted, and its numbers are kept in a file. Not guaranteed: the
 rows that the service had taken but not yet written when it died.
 """
 
+import functools
 import json
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import numpy as np
-from torch import Tensor
-
-from lightning_wandb_xla import deadline, nested
-from lightning_wandb_xla.job import credentials, notes
-from lightning_wandb_xla.job.folder import SharedFolder
-from lightning_wandb_xla.job.handle import Handle
-from lightning_wandb_xla.notices import Once, warn
-from lightning_wandb_xla.run import sender
-from lightning_wandb_xla.run.losses import Losses
-from lightning_wandb_xla.run.rows import PLAIN, History, Row
-from lightning_wandb_xla.upstream import wandb_config, wandb_managed, wandb_run
-from lightning_wandb_xla.upstream.patching import Override
+from lightning_wandb_xla.client import annotate
+from lightning_wandb_xla.client import run as wandb_run
+from lightning_wandb_xla.client.rows import PLAIN, History, Row, Values
+from lightning_wandb_xla.client.run import Run
+from lightning_wandb_xla.client.sender import LostRows, Sender
+from lightning_wandb_xla.job.discovery import RunDiscovery
+from lightning_wandb_xla.job.run_info import RunInfo
+from lightning_wandb_xla.util import threads
+from lightning_wandb_xla.util.log import WarningCache, warn
+from lightning_wandb_xla.util.patch import Override
+from lightning_wandb_xla.util.timeouts import timeouts
 
 T = TypeVar("T")
-#: How long work may take before we ask whether the service still answers.
-SLOW = 2.0
 _DIED = "wandb's service has died"
 
 
-class Connection:
-    """Sends to one open run. ``run`` is None in a worker of a disabled run, and if ``fault`` kept it out of reach."""
+class RunClient:
+    """``run`` is None in a worker of a disabled run, and if ``fault`` has kept it out of reach."""
 
     def __init__(
-        self, run: wandb_run.Run, handle: Handle, folder: SharedFolder, losses: Losses, fault: str | None = None
+        self,
+        run: Run | None,
+        info: RunInfo,
+        discovery: RunDiscovery,
+        sender: Sender | None = None,
+        fault: str | None = None,
     ) -> None:
-        self.run, self.handle, self._folder, self._losses = run, handle, folder, losses
-        self._fault = _DIED if folder.has(notes.SERVICE_DIED) else None
-        self._history, self._once = History(self._write, losses.add), Once()
-        self._overdue: Future[None] | None = None  # a question that the service has not answered in time
+        self.run: Run = run  # type: ignore[assignment]  # callers look at `is_live` first
+        self.info, self.discovery = info, discovery
+        self._sender = sender or Sender(LostRows())
+        self._history, self._warnings = History(self._write, self._sender.lost_rows.add), WarningCache()
+        self._unsent = Path(info.dir).parent / "unsent-rows.jsonl"
+        self._fault = _DIED if discovery.read("service-died") else None
+        #: A question that the service has not answered in time.
+        self._overdue: Future[None] | None = None
         self._overrides: list[Override] = []
-        self._stop_console: Callable[[], None] | None = None
-        self._may_capture = handle.console != "off"
+        self._console: ExitStack | None = None
+        self._known_labels: object = None
         if fault:
             self._fail(fault)
 
@@ -53,153 +60,160 @@ class Connection:
 
     @property
     def is_live(self) -> bool:
-        return self.run is not None and self.handle.service is not None and not self.is_dead
+        """Whether there is a service to send to."""
+        return self.run is not None and self.info.service is not None and self._fault is None
 
     @property
-    def is_frozen(self) -> bool:
+    def is_unresponsive(self) -> bool:
         return self._overdue is not None and not self._overdue.done()
 
     # Rows
+
+    def send(self, row: Row) -> None:
+        """Queue a row of plain values."""
+        self._sender.put(functools.partial(self.add, row))
 
     def add(self, row: Row) -> None:
         """Write a row. It is called on the sender's thread."""
         self._history.add(row)
 
-    def add_waiting_rows(self) -> None:
-        """Write our own rows that were waiting for the script's next. It is called on the sender's thread."""
-        self._history.flush()
+    def send_waiting_rows(self) -> None:
+        """Queue our own rows that were waiting for the script's next."""
+        self._sender.put(self._history.flush, rows=0)
 
-    def freeze(self, key: str, value: Any) -> dict[str, Any]:
-        """The value as plain data, so that the user may change or delete it now. Empty if wandb cannot take it."""
+    def serialize(self, key: str, value: object, is_media: bool) -> Values:
+        """Return the value as plain data, so that the script may change it now. It is empty if wandb cannot take it."""
+        if self.is_dead:
+            return {}
         if not self.is_live:
-            return {} if self.is_dead else {key: value}
+            return {key: value}
         try:
-            if all(type(leaf) in PLAIN or isinstance(leaf, Tensor | np.ndarray) for leaf in nested.leaves(value)):
-                return wandb_run.to_json(self.run, key, value)
-            return self.call(lambda: wandb_run.to_json(self.run, key, value))  # media needs the service
+            if is_media:  # which needs the service
+                return self.call(lambda run: wandb_run.serialize(run, key, value))
+            return wandb_run.serialize(self.run, key, value)
         except Exception as error:
             self.refuse(key, error)
             return {}
 
     def refuse(self, key: object, error: object) -> None:
-        self._once(key, f"wandb cannot take the value of {key!r}, so that key is left out of its rows: {error}")
+        message = f"wandb cannot take the value of {key!r}, so that key is left out of its rows: {error}"
+        self._warnings.warn_once(key, message)
 
-    def _write(self, data: dict[str, Any], step: int | None, commit: bool | None) -> None:
-        if self.run is not None and not self.is_dead:
+    def _write(self, data: Values, step: int | None, commit: bool | None) -> None:
+        if self.run is not None and self._fault is None:
             try:
                 wandb_run.log(self.run, data, step, commit)
             except (TypeError, ValueError):  # a plain value's key can be wrong too
-                wandb_run.log(self.run, self._with_good_keys(data), step, commit)
+                wandb_run.log(self.run, {key: data[key] for key in data if self._is_good_key(key)}, step, commit)
         if self._fault is not None:  # perhaps found out just now, by this very row
-            self._keep(data)
+            self._sender.lost_rows.add(self._fault, warn=False)
+            with self._warnings.warn_on_error("keep the rows that cannot be sent"), self._unsent.open("a") as file:
+                print(json.dumps({str(key): data[key] for key in data if type(data[key]) in PLAIN}), file=file)
 
-    def _keep(self, data: dict[str, Any]) -> None:
-        self._losses.add(self._fault or _DIED, warn=False)
-        with self._once.trying("keep the rows that cannot be sent"), self._unsent.open("a") as file:
-            file.write(json.dumps({str(k): v for k, v in data.items() if type(v) in PLAIN}) + "\n")
-
-    def _with_good_keys(self, data: dict[Any, Any]) -> dict[str, Any]:
-        good = {}
-        for key, value in data.items():
-            try:
-                str.encode(key)
-                good[key] = value
-            except (TypeError, ValueError):
-                self.refuse(key, "a key must be valid text")
-        return good
+    def _is_good_key(self, key: str) -> bool:
+        try:
+            str.encode(key)
+        except (TypeError, ValueError):
+            self.refuse(key, "a key must be valid text")
+            return False
+        return True
 
     # The service
-
-    @property
-    def _unsent(self) -> Path:
-        return Path(self.handle.dir).parent / "unsent-rows.jsonl"
 
     def _fail(self, fault: str) -> None:
         if self._fault is not None:
             return
         self._fault = fault
-        if not self._folder.has(notes.SERVICE_DIED):  # else another process has said so
-            if fault == _DIED:
-                self._folder.post(notes.SERVICE_DIED)
+        if not self.discovery.read("service-died"):  # else another process has said so
+            self.discovery.write("service-died", fault == _DIED)
             warn(f"Training goes on, but {fault}. Later scalar rows are kept in {self._unsent}")
 
     def acknowledge(self) -> bool:
         """Wait for the service to take all that was sent, and return whether it did so in time."""
-        if not self.is_live or self.is_frozen:
+        if not self.is_live or self.is_unresponsive:
             return False
-        question = deadline.start(lambda: wandb_run.acknowledge(self.run))
-        if not deadline.wait(question, sender.DEADLINE):
+        question = wandb_run.start_blocking(lambda: wandb_run.acknowledge(self.run))
+        if not threads.wait(question, timeouts.unresponsive):
             self._overdue = question
-            self._once("frozen", "wandb's service has stopped answering, so the last rows may be lost.")
+            self._warnings.warn_once("overdue", "wandb's service has stopped answering, so the last rows may be lost.")
             return False
-        if (error := question.exception()) is not None and not isinstance(error, TimeoutError):
+        if not isinstance(question.exception(), TimeoutError | None):
             self._fail(_DIED)
-        return error is None
+        return question.exception() is None
 
-    def call(self, work: Callable[[], T]) -> T:
-        """Wait for ``work`` as long as the service answers, which a large upload may need. Else ``TimeoutError``."""
-        if not self.is_frozen:
-            task = deadline.start(work)
-            while not deadline.wait(task, SLOW) and self.acknowledge():
+    def call(self, work: Callable[[Run], T]) -> T:
+        """Wait for ``work(run)`` as long as the service answers, which a large upload may need, or else raise."""
+        if not self.is_unresponsive:
+            task = wandb_run.start_blocking(lambda: work(self.run))
+            while not threads.wait(task, timeouts.slow_call) and self.acknowledge():
                 pass
             if task.done():
                 return task.result()
         raise TimeoutError("wandb's service has stopped answering")
 
-    # The run's own methods
+    def try_call(self, what: str, work: Callable[[Run], object]) -> None:
+        """Do ``work(run)`` if the run can be reached. A fault costs a warning: "Could not <what>"."""
+        if self.is_live and not self.is_unresponsive:
+            with self._warnings.warn_on_error(what):
+                self.call(work)
+
+    # The script's own use of the run
 
     def intercept(
         self,
-        target: wandb_managed.Target,
+        manager: wandb_run.Manager,
         after_rows: Callable[[Callable[[], None]], None],
         wait_for_rows: Callable[[], object],
     ) -> None:
-        """Give the run's ``log``, ``watch``, ``unwatch`` and ``finish`` to ``target``, and guard all that it sends.
+        """Give the run's ``log``, ``watch``, ``unwatch`` and ``finish`` to ``manager``, and guard all that it sends.
 
         Rows wait in a queue, so whatever depends on them must wait too: the summary, metric definitions and the step.
-        Our own threads go straight to wandb, since they must get through even if that queue is stuck.
         """
 
-        def send_now(send: Callable[[bool], None], block: bool) -> None:
+        def send_now(send: Callable[[bool], None], blocking: bool) -> None:
             try:
-                send(block)
+                send(blocking)
             except OSError:
                 self._fail(_DIED)
 
-        def publish(send: Callable[[bool], None], follows_rows: bool) -> None:
-            if follows_rows and not deadline.in_background():
-                after_rows(lambda: send_now(send, True))
+        def publish(send: Callable[[bool], None], kind: str, blocking: bool) -> None:
+            if kind == "run" and not blocking:
+                self._known_labels = annotate.note_labels(self.run, self.discovery)
+            if kind in ("summary", "metric") and not blocking:
+                after_rows(lambda: send_now(send, blocking=True))
             else:
-                send_now(send, deadline.in_background())
+                send_now(send, blocking)
 
-        def deliver(send: Callable[[], T], follows_rows: bool) -> T:
-            if deadline.in_background():
-                return send()
-            if follows_rows:
+        def deliver(send: Callable[[], object], kind: str) -> object:
+            if kind in ("get_summary", "history_step"):
                 wait_for_rows()
-            return self.call(send)
+            return self.call(lambda run: send())
 
         if self.run is not None:
-            wandb_managed.manage(self.run, target)
+            wandb_run.manage(self.run, manager)
         if self.is_live:
-            self._overrides = wandb_run.take_messages(self.run, publish, deliver, credentials.hide)
-            wandb_config.clean_updates(self.run, credentials.hide_in)
+            self._overrides = wandb_run.intercept_messages(self.run, publish, deliver)
 
-    def give_back(self) -> None:
+    def release(self) -> None:
         """Undo ``intercept``, for a run that stays open."""
-        wandb_managed.release(self.run)
+        wandb_run.release(self.run)
         while self._overrides:
             self._overrides.pop().undo()
 
-    def leave_console_alone(self) -> None:
-        """Never capture the console, since wandb has set that up for the script's own run."""
-        self._may_capture = False
+    def follow_labels(self) -> None:
+        """Take the name, tags and notes that another process has given the run."""
+        versions = self.discovery.read("labels")
+        if self.is_live and versions and versions != self._known_labels:
+            self._known_labels = versions
+            annotate.use_labels(self.run, versions[-1])
 
-    def capture_console(self, on: bool, wanted: Callable[[], bool] | None = None) -> None:
-        if self._stop_console is not None and not on:
-            self._stop_console()
-            self._stop_console = None
-        elif self._stop_console is None and on and self.is_live and self._may_capture:
-            # Under console="redirect" the launcher already hears its workers, by their file descriptors.
-            inherited = wanted is not None and not self.handle.console.startswith("wrap")
-            self._stop_console = None if inherited else wandb_run.capture_console(self.run, wanted)
+    def capture_console(self, on: bool, is_wanted: Callable[[], bool] | None = None) -> None:
+        """Send what this process prints to the run, or stop. In a worker, ``is_wanted`` picks the threads."""
+        # Under console="redirect" the main process already hears its workers, by their file descriptors.
+        is_heard = is_wanted is not None and not self.info.console.startswith("wrap")
+        if self._console is not None and not on:
+            self._console.close()
+            self._console = None
+        elif self._console is None and on and self.is_live and self.info.console != "off" and not is_heard:
+            self._console = ExitStack()
+            self._console.enter_context(wandb_run.capturing_console(self.run, is_wanted))

@@ -1,74 +1,74 @@
-"""Private names of wandb's config. Users' checkpoints may name ``copy_of``, so it has to stay where it is."""
+"""Private names of wandb's config."""
 
 import json
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import wandb
+
+from lightning_wandb_xla.util import redact
+
+if TYPE_CHECKING:
+    from wandb.sdk.wandb_config import Config
 
 _sdk: Any = wandb.sdk  # type: ignore[attr-defined]
 
 
-def parse(config: Any) -> dict[str, Any]:
+def parse(config: object) -> dict[str, object]:
     return dict(_sdk.wandb_helper.parse_config(config or {}))
 
 
-def as_stored(config: dict[str, Any]) -> dict[str, Any]:
+def as_stored(config: dict[str, object]) -> dict[str, object]:
     """Convert the values as ``wandb.init`` does. Artifacts stay as they are."""
     return _sdk.wandb_config.Config()._sanitize_dict(config, allow_val_change=True, ignore_keys=set())
 
 
-def clean_updates(run: Any, clean: Callable[[Any], Any]) -> None:
-    """Have each change go through ``clean``, once wandb has converted it and before wandb logs or sends it."""
-    run._config._set_callback(lambda key=None, val=None, data=None: run._config_callback(key, clean(val), clean(data)))
-
-
-def of_sweep() -> dict[str, Any]:
+def of_sweep() -> dict[str, object]:
+    """Return the values that a sweep's agent has chosen for this trial."""
     path = os.environ.get("WANDB_SWEEP_PARAM_PATH")
-    return (_sdk.lib.config_util.dict_from_config_file(path) or {}) if path else {}
+    return (path and _sdk.lib.config_util.dict_from_config_file(path)) or {}
 
 
-def of_run(run: Any) -> tuple[dict[str, Any], list[str]]:
-    """The values, and the keys that a sweep has locked. ``run.config`` would attach in a forked child."""
-    return _contents(run._config)
-
-
-def _contents(config: Any) -> tuple[dict[str, Any], list[str]]:
+def contents(config: "Config") -> tuple[dict[str, object], list[str]]:
+    """Return the values as plain data with no credential, and the keys that a sweep has locked."""
     values = {key: value for key, value in dict(config._items).items() if key != "_wandb"}
-    return json.loads(wandb.util.json_dumps_safer(values)), [key for key in config._locked if key in values]
+    return json.loads(redact.hide(wandb.util.json_dumps_safer(values))), [
+        key for key in config._locked if key in values
+    ]
 
 
-def fill(config: Any, values: dict[str, Any], locked: list[str]) -> None:
+def fill(config: "Config", values: dict[str, object], locked: list[str]) -> None:
     config._update(values, allow_val_change=True, ignore_locked=True)
     config.merge_locked({key: values[key] for key in locked}, user="sweep", _allow_val_change=True)
 
 
-def detached(values: dict[str, Any], locked: list[str], changed: Callable[[dict[str, Any]], None]) -> Any:
-    """A ``wandb.config`` that belongs to no run."""
-    config: Any = _sdk.wandb_config.Config()
+def detached(
+    run_id: str | None, values: dict[str, object], locked: list[str], on_change: Callable[[dict[str, object]], object]
+) -> "Config":
+    """Return a ``wandb.config`` that no run holds."""
+    config = _sdk.wandb_config.Config()
     fill(config, values, locked)
     config._set_artifact_callback(lambda key, value: value)
-    config._set_callback(lambda key=None, val=None, data=None: changed({key: val} if data is None else data))
+    config._set_callback(lambda key=None, val=None, data=None: on_change({key: val} if data is None else data))
+    make_picklable(config, run_id)
     return config
 
 
-def make_picklable(config: Any, run_id: str | None, clean: Callable[[Any], Any] = lambda values: values) -> None:
+def make_picklable(config: "Config", run_id: str | None) -> None:
     """Let a config be pickled and deep-copied, since a model that keeps one is pickled to reach its workers."""
-
-    def reduce(protocol: int) -> tuple[Any, ...]:
-        return copy_of, (run_id, *clean(_contents(config)))
-
-    object.__setattr__(config, "__reduce_ex__", reduce)
+    object.__setattr__(config, "__reduce_ex__", lambda protocol: (copy_of, (run_id, *contents(config))))
 
 
-def copy_of(run_id: str | None, values: dict[str, Any], locked: list[str]) -> Any:
+def copy_of(run_id: str | None, values: dict[str, object], locked: list[str]) -> "Config":
     """Return an unpickled config. A write to it reaches the run, wherever that is ``wandb.run``."""
 
-    def changed(values: dict[str, Any]) -> None:
+    def on_change(values: dict[str, object]) -> None:
         if wandb.run is not None and run_id in (None, wandb.run.id):
             wandb.run.config.update(values, allow_val_change=True)
 
-    config = detached(values, locked, changed)
-    make_picklable(config, run_id)
-    return config
+    return detached(run_id, values, locked, on_change)
+
+
+# Users' checkpoints name it so. The package's __init__ keeps that name importable.
+copy_of.__module__ = "lightning_wandb_xla.upstream.wandb_config"

@@ -8,11 +8,10 @@ keeps its class, and so still pickles. Whatever is assigned later, such as a moc
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import wandb
 
-from lightning_wandb_xla.upstream import patches, patching
+from lightning_wandb_xla.util import patch
 
 _NAMES = (
     *("run", "config", "summary", "log", "save", "use_artifact", "log_artifact", "define_metric", "alert"),
@@ -20,27 +19,31 @@ _NAMES = (
 )
 _ABSENT = object()
 #: wandb's own values, while we have replaced them.
-_own: dict[str, Any] = {}
+_own: dict[str, object] = {}
 #: What we have put in their place. Empty while ``__getattr__`` answers.
-_ours: dict[str, Any] = {}
+_ours: dict[str, object] = {}
+#: The module's ``__getattr__``, while we answer.
+_lookups: list[patch.Override] = []
 _thread = threading.local()
+patches = patch.Patches()
 
 
-def own_run() -> Any:
+def own_run() -> "wandb.Run | None":
     """Return ``wandb.run`` as wandb itself set it."""
-    with patching.lock():
-        return _own.get("run") if _is_as_we_left_it("run") else vars(wandb).get("run")
+    with patch.lock:
+        values = _own if _is_as_we_left_it("run") else vars(wandb)
+        return values.get("run")  # type: ignore[return-value]
 
 
 def _is_as_we_left_it(name: str) -> bool:
     return vars(wandb).get(name, _ABSENT) is _ours.get(name, _ABSENT)
 
 
-def _replace(values: dict[str, Any]) -> None:
+def _replace(values: dict[str, object]) -> None:
     """Set the names to these values, and take those out of the module that have none."""
-    with patching.lock():
+    with patch.lock:
         if not _is_as_we_left_it("run"):  # wandb has set them all since
-            give_back()
+            restore_globals()
         names = list(filter(_is_as_we_left_it, _NAMES)) if _own else _NAMES
         for name in names:
             _own.setdefault(name, vars(wandb).get(name))
@@ -52,63 +55,52 @@ def _replace(values: dict[str, Any]) -> None:
         _ours.update(values)
 
 
-def point_at(run: Any) -> None:
+def point_at(run: "wandb.Run") -> None:
     if _ours.get("run") is not run or not _is_as_we_left_it("run"):
-        _replace({name: run if name == "run" else getattr(run, name) for name in _NAMES})
+        _replace({"run": run} | {name: getattr(run, name) for name in _NAMES[1:]})
 
 
-def answer_with(answer: Callable[[str, Any], Any]) -> None:
+def answer_with(answer: Callable[[str, object], object]) -> None:
     """Answer each name with ``answer(name, wandb's own value)``."""
+    original = vars(wandb).get("__getattr__")
 
-    def make(original: Any) -> Any:
-        def lookup(name: str) -> Any:
-            if (own := _own.get(name, _ABSENT)) is not _ABSENT:
-                return answer(name, own)
-            if name in vars(wandb):  # another thread has just given it back
-                return vars(wandb)[name]
-            if original is None:
-                raise AttributeError(f"module 'wandb' has no attribute {name!r}")
-            return original(name)
+    def look_up(name: str) -> object:
+        own = _own.get(name, _ABSENT)
+        if own is not _ABSENT:
+            return answer(name, own)
+        if name in vars(wandb):  # another thread has just restored it
+            return vars(wandb)[name]
+        if original is None:
+            raise AttributeError(f"module 'wandb' has no attribute {name!r}")
+        return original(name)
 
-        return lookup
-
-    patches.GLOBALS.replace(make)
-    patches.SET_GLOBALS.wrap(_set)
+    if not _lookups:
+        _lookups.append(patch.Override(wandb, "__getattr__", look_up))
     _replace({})
 
 
-def on_reset(hook: Callable[[], None]) -> None:
-    """Call ``hook`` once wandb has put its placeholders into the module, as it does when its global run has ended."""
-
-    def unset(original: Any) -> None:
-        give_back()
-        original()
-        hook()
-
-    patches.UNSET_GLOBALS.wrap(unset)
+def stop_answering() -> None:
+    """Leave the module as we found it."""
+    restore_globals()
+    while _lookups:
+        _lookups.pop().undo()
 
 
-def give_back() -> None:
-    with patching.lock():
+def restore_globals() -> None:
+    with patch.lock:
         was_reset = bool(_ours) and vars(wandb).get("run") is None  # by wandb, as it finished our run
         vars(wandb).update({name: value for name, value in _own.items() if was_reset or _is_as_we_left_it(name)})
         _own.clear()
         _ours.clear()
 
 
-def unset() -> None:
-    """What wandb does when its global run has ended."""
-    wandb.sdk.lib.module.unset_globals()  # type: ignore[attr-defined]
-
-
 @contextlib.contextmanager
-def left_alone(sets_globals: bool) -> Iterator[None]:
-    """Keep a run that this thread opens from becoming wandb's global one, even if to open it ``sets_globals``."""
-    if sets_globals:
-        patches.SET_GLOBALS.wrap(_set)
+def without_setting_globals() -> Iterator[None]:
+    """Keep a run that this thread opens from becoming wandb's global one."""
     _thread.is_opening = True
     try:
-        yield
+        with patches.applied():
+            yield
     finally:
         _thread.is_opening = False
 
@@ -117,7 +109,8 @@ def is_opening() -> bool:
     return getattr(_thread, "is_opening", False)
 
 
-def _set(original: Any, *args: Any, **kwargs: Any) -> None:
+@patches.wrap("wandb", "sdk.lib.module:set_global", why="Attaching would hand the run to the sibling thread too.")
+def _set_global(original: Callable[..., None], *args: object, **kwargs: object) -> None:
     if not is_opening():
-        give_back()
+        restore_globals()
         original(*args, **kwargs)

@@ -4,7 +4,7 @@ import functools
 import pkgutil
 from importlib import metadata
 
-TESTED = {"wandb": "0.28.1 to 0.32", "torch": "2.9 to 2.16"}
+TESTED = {"wandb": "0.28.2 to 0.32", "torch": "2.9 to 2.16"}
 
 NAMES = {
     "wandb": "_attach patched util.json_dumps_safer util.json_dumps_safer_history",
@@ -35,6 +35,7 @@ NAMES = {
 
 @functools.cache
 def check() -> None:
+    """Raise an ``ImportError`` that names the first one which is missing."""
     for module, names in NAMES.items():
         for name in names.split():
             try:

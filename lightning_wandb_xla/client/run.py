@@ -1,101 +1,178 @@
-"""Private names of a wandb run."""
+"""Private names of a wandb run, and how we come between the script, the run and wandb's service."""
 
 import contextlib
-import importlib
+import copyreg
+import functools
 import json
 import os
-import sys
+import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import wandb
 
-from lightning_wandb_xla import deadline
-from lightning_wandb_xla.upstream import patches, wandb_config, wandb_globals, wandb_managed, wandb_service
-from lightning_wandb_xla.upstream.patching import Override
+from lightning_wandb_xla.client import config, service
+from lightning_wandb_xla.client import globals as wandb_globals
+from lightning_wandb_xla.client.rows import Values
+from lightning_wandb_xla.job.run_info import RunMetadata
+from lightning_wandb_xla.util import console, redact, threads
+from lightning_wandb_xla.util.patch import Override
 
-Run = Any  # half of what we call on a run is private, and so untyped
+if TYPE_CHECKING:
+    from wandb.proto.wandb_internal_pb2 import Record
+
+T = TypeVar("T")
+Run = wandb.Run
+Table = wandb.Table
 _sdk: Any = wandb.sdk  # type: ignore[attr-defined]
+#: An attribute of a run that a logger manages, which holds its ``Manager``.
+_MANAGER = "_lightning_wandb_xla"
 
 
 def is_real(run: object) -> bool:
     """Whether it is a run of wandb's. ``isinstance`` would pass a mock with a spec."""
-    return issubclass(type(run), wandb.Run)
+    return issubclass(type(run), Run)
 
 
 def is_finished(run: Run) -> bool:
     return getattr(run, "_is_finished", False) is True
 
 
-def is_disabled(run: Run) -> bool:
-    return run._interface is None
-
-
 def server_of(run: Run) -> str | None:
     return None if run._settings._offline else run._settings.base_url
 
 
-def labels(run: Run) -> tuple[str | None, list[str], str | None]:
-    """The name, tags and notes. The public properties would attach in a forked child."""
-    return run._settings.run_name, list(run._settings.run_tags or ()), run._settings.run_notes
+def metadata(run: Run) -> RunMetadata:
+    """Return the config and the labels. The public properties would attach in a forked child."""
+    settings = run._settings
+    return RunMetadata(
+        *config.contents(run._config), settings.run_name, list(settings.run_tags or ()), settings.run_notes
+    )
 
 
-def know_labels(run: Run, name: str | None, tags: list[str], notes: str | None) -> None:
-    """Take what another process has set, and send nothing."""
-    run._settings.update_from_dict({"run_name": name, "run_tags": tuple(tags), "run_notes": notes})
+def log(run: Run, row: Values, step: int | None, commit: bool | None) -> None:
+    """Call wandb's own ``log``, on the sender's thread."""
+    _thread.is_blocking = True
+    getattr(run, "_wandbs_class", type(run)).log(run, row, step, commit)
 
 
-def send_labels(run: Run) -> None:
-    """Send the name, tags and notes. The public setters also send the config, which may be out of date here."""
-    message = run._interface._make_run(run)
-    message.ClearField("config")
-    run._interface._publish_run(message)
+def serialize(run: Run, key: str, value: object) -> Values:
+    """Do the first half of ``run.log``: write media to the run's folder, and return what the row will hold."""
+    convert = _sdk.data_types.utils.history_dict_to_json
+    row = convert(run, run._serialize_custom_charts({key: value}), run._local_step, ignore_copy_err=True)
+    return {name: json.loads(wandb.util.json_dumps_safer_history(item)) for name, item in row.items()}
 
 
-def attach(run_id: str, files: str, config: dict[str, Any], locked: list[str], tensorboard: bool) -> Run:
-    """Attach, and add what wandb leaves out: the creator's folder, later config and the TensorBoard patch."""
-    run: Run = wandb._attach(run_id)  # type: ignore[attr-defined]
-    run._settings.x_files_dir = files  # else media goes under the worker's cwd, and is never uploaded
-    wandb_config.fill(run.config, config, locked)
-    if tensorboard and not wandb.patched["tensorboard"]:
-        importlib.import_module("wandb.integration.tensorboard").patch()
-    return run
+# The run that the script gets
 
 
-def use_settings(run: Run, values: dict[str, Any]) -> None:
-    run._settings.update_from_dict(values)
+class Manager(Protocol):
+    """Takes those calls of a run that wandb's own code would get wrong on several ranks."""
+
+    #: It logs a row in its place among the logger's.
+    log: Callable[..., None]
+    #: wandb's own hooks would run graphs on one core alone.
+    watch: Callable[..., None]
+    unwatch: Callable[..., None]
+    #: A worker that finished the run would hang the main process.
+    finish: Callable[..., None]
+
+
+def manage(run: Run, manager: Manager) -> None:
+    """Swap the run's class for a subclass that gives those calls to ``manager``."""
+    is_disabled = run._interface is None
+    if is_disabled:
+        for name in ("log", "watch", "unwatch", "finish"):  # in an older release it has its own
+            vars(run).pop(name, None)
+    vars(run)[_MANAGER] = manager
+    object.__setattr__(run, "__class__", _managed(getattr(run, "_wandbs_class", type(run)), is_disabled))
+    config.make_picklable(run.config, run.id)
+
+
+def release(run: Any) -> None:
+    """Undo ``manage``, for a run that stays open."""
+    vars(run).pop(_MANAGER, None)
+    object.__setattr__(run, "__class__", run._wandbs_class)
+
+
+@functools.cache
+def _managed(base: type[Run], is_disabled: bool) -> type:
+    def redirect(name: str, *parameters: str) -> Callable[..., object]:
+        @functools.wraps(getattr(base, name))
+        def method(run: Run, *args: object, **kwargs: object) -> object:
+            is_known = not parameters or (len(args) <= len(parameters) and kwargs.keys() <= set(parameters))
+            if _MANAGER in vars(run) and is_known:
+                return getattr(vars(run)[_MANAGER], name.lstrip("_"))(*args, **kwargs)
+            return getattr(base, name)(run, *args, **kwargs)  # a later release may have further arguments
+
+        return method
+
+    def reduce(run: Run, protocol: int) -> tuple[object, ...]:
+        return copyreg._reconstructor, (base, object, None), base.__getstate__(run)  # type: ignore[attr-defined]
+
+    finish = "finish" if is_disabled else "_finish"  # every way of finishing a real run goes through that
+    methods = {
+        "log": redirect("log", "data", "step", "commit"),
+        "watch": redirect("watch"),
+        "unwatch": redirect("unwatch"),
+        finish: redirect(finish, "exit_code", "quiet"),
+    }
+    return type(base.__name__, (base,), {**methods, "__reduce_ex__": reduce, "_wandbs_class": base})
 
 
 # What passes between a run and the service
 
 
-def take_messages(
-    run: Run,
-    publish: Callable[[Callable[[bool], None], bool], None],
-    deliver: Callable[[Callable[[], Any], bool], Any],
-    clean: Callable[[str], str],
-) -> list[Override]:
-    """Have each message sent by ``publish(send, follows_rows)``, or by ``deliver`` if it has an answer.
+class _Thread(threading.local):
+    #: Whether wandb's calls go straight to the service, and so may wait for it.
+    is_blocking = False
 
-    The first ``send`` takes whether it may block. ``clean`` is applied to the config's values.
+
+_thread = _Thread()
+
+
+def start_blocking(work: Callable[[], T]) -> Future[T]:
+    """Do ``work`` in a new thread, whose calls of wandb neither queue behind the rows nor have a deadline."""
+
+    def task() -> T:
+        _thread.is_blocking = True
+        return work()
+
+    return threads.start_task(task)
+
+
+def intercept_messages(
+    run: Any,
+    publish: Callable[[Callable[..., None], str, bool], None],
+    deliver: Callable[[Callable[[], object], str], object],
+) -> list[Override]:
+    """Have each message sent by ``publish(send, kind, blocking)``, or if it has an answer, by ``deliver(send, kind)``.
+
+    Credentials are hidden in the config, once wandb has converted its values and before it logs or sends them.
     """
     interface = run._interface
     their_publish, their_deliver = interface._publish, interface._deliver
 
-    def on_publish(record: Any, nowait: bool = False) -> None:
-        kind = record.WhichOneof("record_type")
+    def on_publish(record: "Record", nowait: bool = False) -> None:
         for item in (*record.config.update, *record.run.config.update):  # each is empty in a record of another kind
-            item.value_json = clean(item.value_json)
-        publish(lambda block: their_publish(record, nowait=nowait or not block), kind in ("summary", "metric"))
+            item.value_json = redact.hide(item.value_json)
+        kind = record.WhichOneof("record_type")
+        publish(lambda blocking: their_publish(record, nowait=nowait or not blocking), kind, _thread.is_blocking)
 
-    def on_deliver(record: Any) -> Any:
-        follows_rows = record.request.WhichOneof("request_type") in ("get_summary", "history_step")
+    def on_deliver(record: "Record") -> object:
+        if _thread.is_blocking:
+            return their_deliver(record)
         try:
-            return deliver(lambda: their_deliver(record), follows_rows)
+            return deliver(lambda: their_deliver(record), record.request.WhichOneof("request_type"))
         except TimeoutError as error:
             return _Unanswered(error)
 
-    return [patches.PUBLISH.on(interface, on_publish), patches.DELIVER.on(interface, on_deliver)]
+    def on_config(key: object = None, val: object = None, data: object = None) -> None:
+        run._config_callback(key, redact.hide_in(val), redact.hide_in(data))
+
+    run._config._set_callback(on_config)
+    return [Override(interface, "_publish", on_publish), Override(interface, "_deliver", on_deliver)]
 
 
 class _Unanswered:
@@ -108,34 +185,19 @@ class _Unanswered:
         raise self._error
 
 
-def log(run: Run, row: dict[str, Any], step: int | None, commit: bool | None) -> None:
-    wandb_managed.wandbs_class(run).log(run, row, step, commit)
-
-
-def to_json(run: Run, key: str, value: Any) -> dict[str, Any]:
-    """The first half of ``run.log``: write media to the run's folder, and give what the row will hold."""
-    convert = _sdk.data_types.utils.history_dict_to_json
-    row = convert(run, run._serialize_custom_charts({key: value}), run._local_step, ignore_copy_err=True)
-    return {name: json.loads(wandb.util.json_dumps_safer_history(item)) for name, item in row.items()}
-
-
 def acknowledge(run: Run) -> None:
     """Return once the service has all that was sent."""
-    run._interface.deliver_request_run_status().wait_or(timeout=None)
+    run._interface.deliver_request_run_status().wait_or(timeout=None)  # type: ignore[union-attr]
 
 
-def upload_progress(run: Run) -> tuple[object, bool]:
+def upload_progress(run: Any) -> tuple[object, bool]:
     """Return a value that changes as long as uploads get through, and whether the server has asked wandb to wait."""
     answer = run._interface.deliver_poll_exit().wait_or(timeout=None).response.poll_exit_response
     operations = list(answer.operation_stats.operations)
+    working = [(one.desc, one.progress) for one in operations if not one.error_status]
     for operation in operations:  # the list grows meanwhile
         operations += operation.subtasks
-    working = [(one.desc, one.progress) for one in answer.operation_stats.operations if not one.error_status]
     return (answer.pusher_stats.uploaded_bytes, working), any("HTTP 429" in one.error_status for one in operations)
-
-
-def summary_of(run: Run) -> dict[str, Any]:
-    return dict(run.summary) if is_disabled(run) else run.summary._as_dict()
 
 
 # The end
@@ -143,78 +205,60 @@ def summary_of(run: Run) -> dict[str, Any]:
 
 def finish(run: Run, exit_code: int | None) -> None:
     with _until_written([run]):  # older releases return just before their service writes the end of the file
-        wandb_managed.wandbs_class(run)._finish(run, exit_code)
+        getattr(run, "_wandbs_class", type(run))._finish(run, exit_code)
 
 
 def forget(run: Run) -> None:
     """Let go of a run that has no service to finish it."""
     run._is_finished = True
-    if not is_disabled(run):
-        stop_console(run)
-        run._unregister_telemetry_import_hooks(run.id)
-    wandb_service.forget_run(run)
+    stop_console(run)
+    run._unregister_telemetry_import_hooks(run.id)
+    service.forget_run(run)
     if wandb_globals.own_run() is run:
-        wandb_globals.unset()
+        _sdk.lib.module.unset_globals()
 
 
 def close_files(runs: list[Run]) -> None:
     """Have the service write out runs that it could not finish. Older releases do not when they are terminated."""
-
-    def close() -> None:
-        for run in runs:
-            with contextlib.suppress(Exception):  # a dead service has nothing left to write
-                wandb_service.connection().inform_finish(run.id)
-
     with _until_written(runs):
-        deadline.start(close)  # a stuck service would block the call
+        for run in runs:  # a stuck service would block the call, and a dead one has nothing left to write
+            threads.start_task(lambda run=run: service.connection().inform_finish(run.id))  # type: ignore[misc]
 
 
 @contextlib.contextmanager
 def _until_written(runs: list[Run]) -> Iterator[None]:
     """After the block, wait up to a second for each run's file to grow."""
-    sizes = {run._settings.sync_file: _size(run._settings.sync_file) for run in runs}
+
+    def sizes() -> set[tuple[str, int]]:
+        files = [run._settings.sync_file for run in runs]
+        return {(file, os.path.getsize(file)) for file in files if os.path.exists(file)}
+
+    before = sizes()
     yield
-    deadline.poll(lambda: all(_size(file) != size for file, size in sizes.items() if size is not None), 1)
-
-
-def _size(file: str) -> int | None:
-    return os.path.getsize(file) if os.path.exists(file) else None
+    threads.poll(lambda: before.isdisjoint(sizes()), 1)
 
 
 # The console
 
 
-def capture_console(run: Run, wanted: Callable[[], bool] | None = None) -> Callable[[], None]:
-    """Send what this process prints to the run, and return how to stop. ``wanted`` picks the threads.
+@contextlib.contextmanager
+def capturing_console(run: Run, is_wanted: Callable[[], bool] | None) -> Iterator[None]:
+    """Send what this process prints to the run. ``is_wanted`` picks the threads, which wandb's own capture cannot."""
 
-    wandb's own capture takes every thread's text, and drops a write that overlaps another thread's.
-    """
-    if wanted is None:
+    def send(stream: str, text: str) -> None:
+        if is_wanted and is_wanted():
+            run._console_raw_callback(stream, text)  # type: ignore[arg-type]
+
+    if is_wanted is None:
         run._console_start()
-        return lambda: stop_console(run)
-
-    def tee(name: str) -> Override:
-        original = getattr(sys, name).write
-
-        def write(text: str) -> int:
-            written = original(text)
-            if tees and os.getpid() == run._attach_pid and wanted():
-                with contextlib.suppress(Exception):  # the user's print must not fail for our sake
-                    run._console_raw_callback(name, text)
-            return written
-
-        return patches.CONSOLE.on(getattr(sys, name), write)
-
-    def stop() -> None:
-        while tees:
-            tees.pop().undo()
-
-    tees: list[Override] = []
-    tees += [tee("stdout"), tee("stderr")]
-    return stop
+        yield
+        stop_console(run)
+    else:
+        with console.listening(send):
+            yield
 
 
 def stop_console(run: Run) -> None:
-    if not is_disabled(run):
+    if run._interface is not None:
         run._console_stop()
         run._out_redir = run._err_redir = None

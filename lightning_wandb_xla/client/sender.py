@@ -11,53 +11,85 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from lightning_wandb_xla import deadline, notices
+from lightning_wandb_xla.util import threads
+from lightning_wandb_xla.util.log import WarningCache, log, say
+from lightning_wandb_xla.util.timeouts import timeouts
 
 LIMIT = 10_000
-#: How long a caller waits while no job ends.
-DEADLINE = 30.0
-PACE_DEADLINE = 2.0
 #: The longest that a quick job lingers.
 LINGER = 0.5
 
-Job = Callable[[], None]
+NOT_COMPUTED = "their step failed, or had not run when the core stopped"
+
+
+class LostRows:
+    """Counts the rows of one process that did not reach the run, and tells the user how many and why."""
+
+    def __init__(self) -> None:
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._reported: collections.Counter[str] = collections.Counter()
+        self._lock, self._warnings = threads.new_lock(), WarningCache()
+
+    def add(self, cause: str, rows: int = 1, warn: bool = True) -> None:
+        """Count lost rows. ``cause`` follows the word "because", and its details go in brackets."""
+        kind = cause.partition(" (")[0]
+        with self._lock:
+            self._counts[kind] += rows
+        if rows and warn:
+            self._warnings.warn_once(
+                kind, f"Rows are being lost because {cause}. The run's 'lost_rows' will count them."
+            )
+
+    def report(self, waiting: int, held: int) -> int:
+        """Say the count if it has changed, and return it. The ``waiting`` and ``held`` rows count as lost for now."""
+        on_their_way = collections.Counter({"wandb or the device had stopped answering": waiting, NOT_COMPUTED: held})
+        with self._lock:
+            counts = self._counts + on_their_way
+        if counts and counts != self._reported:
+            causes = "; ".join(f"{count} because {cause}" for cause, count in counts.items())
+            say(f"Rows that did not reach the run: {causes}.")
+        self._reported = counts
+        return counts.total()
 
 
 class _Queued(NamedTuple):
-    job: Job
+    work: Callable[[], None]
     rows: int
 
 
 class Sender:
-    """Runs jobs in order on one background thread. It calls ``lose(cause, rows)`` for each loss."""
+    """Runs jobs in order on one background thread, which starts with the first."""
 
-    def __init__(self, lose: Callable[[str, int], None]) -> None:
-        self._lose = lose
+    def __init__(self, lost_rows: LostRows) -> None:
+        self.lost_rows = lost_rows
+        #: Whether the last ``flush`` gave up.
+        self.is_stuck = False
         self._jobs: collections.deque[_Queued] = collections.deque()  # the first is being done
-        lock = threading.RLock()
+        lock = threads.new_lock()
         self._progress, self._arrival = threading.Condition(lock), threading.Condition(lock)
         self._done = self._queued_at_last_step = 0
         self._gave_up_on: dict[float, int] = {}  # for each deadline, the last job that outlasted it
         self._is_closed = False
-        self._thread: Future[None] | None = None
+        self._thread: Future[object] | None = None
 
     @property
     def waiting_rows(self) -> int:
         with self._progress:
             return sum(queued.rows for queued in self._jobs)
 
-    def put(self, job: Job, rows: int = 1, is_quick: bool = False) -> None:
+    def put(self, work: Callable[[], None], rows: int = 1, is_quick: bool = False) -> None:
         """Queue a job. A quick one lingers until the next comes, since to wake the thread costs more than the job."""
         with self._progress:
-            has_room = self._wait(self._done + len(self._jobs) - LIMIT + 1, DEADLINE)
+            has_room = self._wait(self._done + len(self._jobs) - LIMIT + 1, timeouts.unresponsive)
             if has_room and not self._is_closed:
-                self._jobs.append(_Queued(job, rows))
+                self._jobs.append(_Queued(work, rows))
                 if not is_quick or len(self._jobs) > 1:
                     self._arrival.notify()
                 if self._thread is None or self._thread.done():
-                    self._thread = deadline.start(self._work)
+                    self._thread = threads.run_in_thread("send rows", self._work)
                 return
-        self._lose("they came as the run was ending" if has_room else "wandb has stopped taking rows", rows)
+        cause = "they came as the run was ending" if has_room else "wandb has stopped taking rows"
+        self.lost_rows.add(cause, rows)
 
     def keep_pace(self) -> None:
         """Wait for the rows of the step before last, so that few are here for a SIGKILL to cost.
@@ -66,11 +98,13 @@ class Sender:
         """
         with self._progress:
             target, self._queued_at_last_step = self._queued_at_last_step, self._done + len(self._jobs)
-            self._wait(target, PACE_DEADLINE)
+            self._wait(target, timeouts.keep_pace)
 
     def flush(self) -> bool:
+        """Wait for all that is queued, and return whether it was done in time."""
         with self._progress:
-            return self._wait(self._done + len(self._jobs), DEADLINE)
+            self.is_stuck = not self._wait(self._done + len(self._jobs), timeouts.unresponsive)
+            return not self.is_stuck
 
     def close(self) -> None:
         with self._progress:
@@ -78,7 +112,7 @@ class Sender:
             self._jobs.clear()
             self._arrival.notify()
             self._progress.notify_all()
-        self._lose("wandb had not taken them when the run ended", rows)
+        self.lost_rows.add("wandb had not taken them when the run ended", rows)
 
     def _wait(self, target: int, seconds: float) -> bool:
         """Wait until that many jobs are done, but not a second time for one that has outlasted this deadline."""
@@ -101,8 +135,9 @@ class Sender:
             try:
                 job()
             except Exception as error:
-                notices.log.error("Could not send a row", exc_info=error)
-                self._lose(f"of a {type(error).__name__} ({error})", 0 if self._is_closed else rows)
+                log.error("Could not send a row", exc_info=error)
+                if not self._is_closed:  # else they have been counted
+                    self.lost_rows.add(f"of a {type(error).__name__} ({error})", rows)
             del job  # it may hold a large value
             with self._progress:
                 if not self._is_closed:

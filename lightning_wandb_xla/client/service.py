@@ -12,25 +12,26 @@ from typing import Any
 
 import wandb
 
-from lightning_wandb_xla.upstream import wandb_globals
+from lightning_wandb_xla.util.threads import never_freed
 
 _sdk: Any = wandb.sdk  # type: ignore[attr-defined]
 #: ``wandb.init``, even while a test has replaced that.
 OWN_INIT = _sdk.wandb_init.init
 _VARIABLE = "WANDB_SERVICE"
-_addresses: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-_inherited: list[object] = []
+_addresses: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
 
 
-def settings() -> Any:
+def settings() -> "wandb.Settings":
     return _sdk.wandb_setup.singleton().settings
 
 
 def ambient_mode() -> str:
-    """The mode of a run that names none. wandb reads ``WANDB_MODE`` once a process, and would miss a later change."""
+    """Return the mode of a run that names none. wandb reads ``WANDB_MODE`` once a process, and would miss a later change."""
     mode, variable = settings().mode, os.environ.get("WANDB_MODE")
     seen = _sdk.wandb_setup.singleton()._settings_environ or {}
-    return mode if seen.get("WANDB_MODE") == variable else variable or "online"
+    if seen.get("WANDB_MODE") == variable:
+        return mode
+    return variable or "online"
 
 
 @contextlib.contextmanager
@@ -48,9 +49,9 @@ def login(host: str | None, key: str | None) -> None:
     _sdk.wandb_login._login(host=host, key=key, update_api_key=key is None, _silent=True)
 
 
-def key_in_use() -> str | None:
-    """From a login or from ``~/.netrc``, if wandb has needed one."""
-    return getattr(getattr(_sdk.wandb_setup._singleton, "_settings", None), "api_key", None)
+def setting_in_use(name: str) -> str:
+    """Return a setting such as the key of a login, without setting wandb up. It is empty if there is none."""
+    return getattr(getattr(_sdk.wandb_setup._singleton, "_settings", None), name, None) or ""
 
 
 def connection() -> Any:
@@ -92,19 +93,34 @@ def connect(wanted: str) -> None:
         raise ConnectionError("this process is connected to another wandb service")
 
 
-def open_runs() -> list[Any]:
+def open_runs() -> list["wandb.Run"]:
     """Return the runs that this process has created and not finished, whoever asked for them."""
     return list(getattr(_sdk.wandb_setup._singleton, "_active_runs", ()))
 
 
-def forget_run(run: Any) -> None:
+def forget_run(run: "wandb.Run") -> None:
     if run in open_runs():
         _sdk.wandb_setup._singleton.remove_active_run(run)
 
 
+@contextlib.contextmanager
+def hiding(runs: list["wandb.Run"]) -> Iterator[None]:
+    """Keep ``wandb.init`` from handing out these runs, or finishing them."""
+    hidden = [run for run in open_runs() if run in runs]
+    for run in hidden:
+        forget_run(run)
+    try:
+        yield
+    finally:
+        for run in hidden:
+            if not run._is_finished:
+                _sdk.wandb_setup.singleton().add_active_run(run)
+
+
 def discard() -> None:
     """End our service without waiting for its uploads. wandb's own teardown would block or print a traceback."""
-    if finalizer := getattr(connection(), "_finalizer", None):
+    finalizer = getattr(connection(), "_finalizer", None)
+    if finalizer:
         finalizer._queue.put(None)  # stops its thread, as `close()` does, but with no wait for a stuck service
     if is_ours():
         process = connection()._proc._process
@@ -119,14 +135,15 @@ def discard() -> None:
 
 
 def _cancel_teardown() -> None:
-    if cleanup := getattr(connection(), "_cleanup", None):
+    cleanup = getattr(connection(), "_cleanup", None)
+    if cleanup:
         cleanup()
 
 
 def disarm_after_fork() -> None:
     """Drop what a forked child inherited. Each piece would raise ``ForkedError``, or wait on a lock for ever."""
     setup, hooks, console = _sdk.wandb_setup, _sdk.lib.import_hooks, _sdk.lib.console_capture
-    _inherited.append(setup._singleton)  # collecting its sockets would take them from the parent's event loop too
+    never_freed.append(setup._singleton)  # collecting its sockets would take them from the parent's event loop too
     _cancel_teardown()
     setup._singleton = None
     setup._singleton_lock = threading.Lock()
@@ -136,11 +153,11 @@ def disarm_after_fork() -> None:
     console._is_writing = False
     console._stdout_callbacks.clear()
     console._stderr_callbacks.clear()
-    wandb_globals.unset()
+    _sdk.lib.module.unset_globals()
 
 
 def script_exit_code() -> int:
-    """What the script gave to ``sys.exit``, which wandb records. ``atexit`` has no other way to see it."""
+    """Return what the script gave to ``sys.exit``, which wandb records. ``atexit`` has no other way to see it."""
     return getattr(getattr(sys.exit, "__self__", None), "exit_code", 0)
 
 

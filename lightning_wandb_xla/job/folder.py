@@ -62,7 +62,7 @@ class SharedFolder:
         if remove_at_exit:
             _to_remove.add(self.path)
         with contextlib.suppress(OSError):  # the first write will say why
-            self._make()
+            self._make(is_new=True)
 
     def exists(self) -> bool:
         return os.path.isdir(self.path)
@@ -114,11 +114,11 @@ class SharedFolder:
             with contextlib.suppress(OSError):
                 (self.path / name).unlink()
 
-    def _make(self) -> bool:
-        """Create the folder if it is missing, unless the main process has gone: no one would remove it again."""
+    def _make(self, is_new: bool = False) -> bool:
+        """Create the folder if it is missing. Once the main process has gone, no one would remove it again."""
         self._may_create |= self.exists()
         if self._may_create and not self.exists():
-            if self.path not in _to_remove and not main_process_is_alive(self.path.name):
+            if not is_new and self.path not in _to_remove and not main_process_is_alive(self.path.name):
                 return False
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._refuse_anothers()

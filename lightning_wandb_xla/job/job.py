@@ -62,6 +62,10 @@ class Job:
         """Return the statuses of this host's ranks that are at work."""
         return [status for status in self.local_statuses() if status.running and process.is_alive(status.pid)]
 
+    def has_other_hosts(self) -> bool:
+        """Whether a rank of this host has said that there are."""
+        return any(status.rank and status.rank.has_other_hosts for status in self.local_statuses())
+
     # What has ended the job
 
     def add_cause(self, rank: Rank | None, cause: Cause) -> None:
@@ -74,7 +78,7 @@ class Job:
         elif alike:
             return
         # The time is taken afterwards, so that a process which died of SIGTERM has noted that earlier.
-        before = self._local_causes(self.local_statuses())
+        before = self._local_causes()
         deaths = [one for one in before if one.kind == outcome.DEATH]
         new = [one._replace(at=time.monotonic()) for one in (*deaths, cause)]
         if self.mirror.reaches(rank):
@@ -86,9 +90,8 @@ class Job:
 
     def outcome(self, is_settled: bool = True) -> Outcome:
         """Judge the job. Until it ``is_settled``, one worker's SIGTERM may turn out to be the whole job's."""
-        statuses = self.local_statuses()
-        has_other_hosts = any(status.rank and status.rank.has_other_hosts for status in statuses)
-        return outcome.judge(self.mirror.causes(), self._local_causes(statuses), has_other_hosts, is_settled)
+        own = self._local_causes()
+        return outcome.judge(self.mirror.causes(), own, bool(own) and self.has_other_hosts(), is_settled)
 
     def clear_causes(self) -> None:
         """Forget all that has failed so far, and the ranks whose processes are gone."""
@@ -101,8 +104,9 @@ class Job:
     def _cleared_at(self) -> float:
         return self.folder.read("cleared") or 0
 
-    def _local_causes(self, statuses: list[RankStatus]) -> list[Cause]:
+    def _local_causes(self) -> list[Cause]:
         """Return what has been noted on this host, in its order, and then the deaths."""
+        statuses = self.local_statuses()
         gone = {status.pid for status in statuses if status.running and not process.is_alive(status.pid)}
         if gone:  # they may have said more before they went
             statuses = self.local_statuses()

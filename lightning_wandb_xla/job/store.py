@@ -108,13 +108,17 @@ class StoreMirror:
         is_busy = self._task is not None and not self._task.done()
         if self.reaches(status.rank) and (blocking or not is_busy):
             self._task = threads.run_in_thread("reach the other hosts", lambda: self._exchange(status, self.stage))
-        if blocking and self._task is not None:
+        if blocking:
+            self._wait()
+
+    def _wait(self) -> None:
+        if self._task is not None:
             threads.wait(self._task, timeouts.store)
 
-    def close(self, status: RankStatus) -> None:
+    def close(self) -> None:
         """Leave no thread in the store, where Python's exit would abort it."""
         self._is_closed = True
-        self.sync(status, blocking=True)
+        self._wait()
 
     def _exchange(self, status: RankStatus, stage: str) -> None:
         with self._talking:

@@ -1,128 +1,115 @@
 """Makes ``wandb.run``, ``wandb.log``, ``wandb.init`` and the console follow the current logger.
 
-A run that the script started, and that no logger has adopted, is left exactly as wandb has it.
+A run that the script has started, and that no logger has adopted, is left exactly as wandb has it.
 """
 
 import inspect
-from typing import Any
+from collections.abc import Callable
 
-from lightning_wandb_xla.notices import warn
-from lightning_wandb_xla.ranks import cores
-from lightning_wandb_xla.run import ending, options
-from lightning_wandb_xla.session import closer, opener, writer
-from lightning_wandb_xla.session.context import Context
+from lightning_wandb_xla.client import arguments, finish, service
+from lightning_wandb_xla.client import globals as wandb_globals
+from lightning_wandb_xla.client.run import Run
+from lightning_wandb_xla.rank import thread_key
+from lightning_wandb_xla.session.lifecycle import Owner
 from lightning_wandb_xla.session.registry import registry
 from lightning_wandb_xla.session.role import Role
-from lightning_wandb_xla.session.state import Ender, Phase
-from lightning_wandb_xla.upstream import patches, python, wandb_globals, wandb_service
+from lightning_wandb_xla.util import process
+from lightning_wandb_xla.util.log import warn
+from lightning_wandb_xla.util.patch import Patches
 
-
-def choose(context: Context, for_process: bool = True) -> None:
-    """Make it the calling thread's current logger, and with ``for_process``, that of threads which have none."""
-    with registry.lock:
-        registry.choose(context, for_process)
-        follow()
-
-
-def offer(context: Context) -> None:
-    """Choose a logger that is constructed or unpickled, unless that happens in the middle of a stage."""
-    with registry.lock:
-        if not registry.is_in_stage():
-            choose(context, for_process=not registry.stage_depths)
+patches = Patches()
 
 
 def follow() -> None:
-    """Bring the console and wandb's globals in line with the registry, whose lock the caller holds."""
-    latest, wanted = registry.latest(), _is_first_core if python.in_child() else None
-    for context in sorted(registry.active, key=lambda context: context is latest):
-        if (connection := context.connection) is not None:
-            connection.capture_console(context is latest, wanted)
-    set_globals()
+    """Bring the console and wandb's globals in line with the registry."""
+    is_wanted = (lambda: thread_key() == 0) if process.is_child() else None
+    with registry.lock:
+        for session in sorted(registry.active, key=lambda session: session is registry.latest):
+            client = session.lifecycle.client
+            # wandb has set that up for the script's own run.
+            if client is not None and session.lifecycle.owner is not Owner.USER:
+                client.capture_console(session is registry.latest and session.is_active, is_wanted)
+        _set_globals()
 
 
-def set_globals() -> None:
-    theirs = wandb_globals.own_run()
+def _open_runs() -> list[Run]:
+    return [client.run for client in (session.host_client for session in registry.active) if client is not None]
+
+
+def _set_globals() -> None:
+    theirs, latest = wandb_globals.own_run(), registry.latest
+    client = latest and latest.lifecycle.client
+    is_plain = theirs is None and registry.is_same_for_all_threads()
+    is_written_here = latest and client and not process.is_child() and latest.role() in (Role.WRITER, Role.TOO_LATE)
     if not registry.active:
-        return wandb_globals.give_back()
-    patches.INIT.wrap(_init)
-    patches.TEARDOWN.wrap(_teardown)
-    if theirs is None and (run := _run_for_all_callers()) is not None:
-        return wandb_globals.point_at(run)
-    if theirs is None and registry.latest() is None and registry.is_same_for_all_threads():
-        return wandb_globals.give_back()  # no logger is current, as while the first one's constructor runs
-    if theirs is None or any(_holds(context, theirs) for context in registry.active):
+        wandb_globals.stop_answering()
+    elif is_plain and is_written_here and client and client.run is not None:
+        wandb_globals.point_at(client.run)
+    elif is_plain and latest is None:  # no logger is current, as while the first one's constructor runs
+        wandb_globals.restore_globals()
+    elif theirs is None or theirs in _open_runs():
         wandb_globals.answer_with(_answer)
     else:
-        wandb_globals.give_back()
-    wandb_globals.on_reset(set_globals)
+        wandb_globals.restore_globals()
 
 
-def _run_for_all_callers() -> Any:
-    """Return the run if every caller in this process is to get the same one. Plain globals will do then."""
-    context = registry.latest()
-    if context is None or python.in_child() or not registry.is_same_for_all_threads():
-        return None
-    connection = context.channel.connection
-    if connection is None or context.channel.is_companion:
-        return None
-    return connection.run if context.role() in (Role.WRITER, Role.TOO_LATE) else None
-
-
-def _holds(context: Context, run: Any) -> bool:
-    return context.channel.connection is not None and context.channel.connection.run is run
-
-
-def _is_first_core() -> bool:
-    return cores.thread_ordinal() == 0
-
-
-def _answer(name: str, wandbs_own: Any) -> Any:
+def _answer(name: str, wandbs_own: object) -> object:
     """Return what ``wandb.<name>`` is for the calling thread."""
-    context = registry.current()
-    if context is None or wandb_globals.is_opening():
+    session = registry.current()
+    if session is None or wandb_globals.is_opening():
         return wandbs_own
-    is_core = context.core() is not None
-    # Reading a global must not make a forked child attach, or a launcher create.
-    may_attach = is_core or context.state.ends_here or context.connection is not None
+    # To read a global must not make a forked child attach, or a main process create the run.
     run = None
-    if may_attach and context.state.phase is not Phase.SET_ASIDE:
-        run = opener.live_run(context, create=is_core and name != "run")
-    return run if name == "run" else getattr(run or context.stand_in, name)
+    if not session.is_plain_child():
+        run = session.live_run(create=session.rank() is not None and name != "run")
+    if name == "run":
+        return run
+    return getattr(run or session.stand_in, name)
 
 
-def _init(original: Any, *args: Any, **kwargs: Any) -> Any:
+@patches.wrap("wandb", "sdk.lib.module:unset_globals", why="The end of another run would hide the logger's.")
+def _unset_globals(original: Callable[[], None]) -> None:
+    wandb_globals.restore_globals()
+    original()
+    _set_globals()
+
+
+@patches.wrap("wandb", ":init", why="A later wandb.init() would ignore its arguments, or end a logger's run.")
+def _init(original: Callable[..., Run], *args: object, **kwargs: object) -> Run:
     """Let ``wandb.init`` take over a logger's unused run, since the stock logger would adopt the script's."""
     if wandb_globals.is_opening():
         return original(*args, **kwargs)
-    positional = {name: value for name, value in zip(options.known_names(), args, strict=False) if value is not None}
-    given, context = positional | kwargs, registry.current()
-    reinit = (given.get("reinit"), options.setting(given, "reinit"), wandb_service.settings().reinit)
-    ours = [one for one in list(registry.active) if one.connection and one.state.ender is not Ender.USER]
-    if "create_new" in reinit:
-        pass
-    elif context is None or context not in ours:
-        # wandb would hand out an earlier logger's run, which was left open for later rows.
-        for idle in (one for one in ours if one.state.is_used and one.state.ends_here and one is not registry.latest()):
-            closer.set_aside(idle)
-    elif not context.state.is_used and (run := opener.live_run(context)):
+    positional = {name: value for name, value in zip(arguments.known_names(), args, strict=False) if value is not None}
+    given, session = positional | kwargs, registry.current()
+    is_new = "create_new" in (
+        given.get("reinit"),
+        arguments.given_settings(given).get("reinit"),
+        service.settings().reinit,
+    )
+    ours = {
+        one: one.host_client.run for one in registry.active if one.host_client and one.lifecycle.owner is not Owner.USER
+    }
+    current = session and ours.pop(session, None)
+    if session and current and not is_new and not session.is_used and session.live_run():
         inspect.signature(original).bind(*args, **kwargs)
-        writer.update_arguments(context, options.checked(given), "wandb.init()")
-        context.mark_used()
-        return run
-    run = original(*args, **kwargs)
+        session.update_init(arguments.validate(given), "wandb.init()")
+        session.mark_used()
+        return current
+    with service.hiding(list(ours.values())):  # earlier loggers' runs, which stay open for later rows
+        run = original(*args, **kwargs)
     cure = "Call wandb.init() before the logger is first used."
-    if given and any(_holds(one, run) for one in ours):
+    if given and run is current:
         warn(f"wandb.init() returned the run that the logger had already created, and ignored its arguments. {cure}")
-    elif context is not None and context in ours and context.state.is_over:
+    elif session and current and not session.is_active:
         warn(f"wandb.init() finished the run that the logger had created, so the logger now records nothing. {cure}")
-    with registry.lock:
-        set_globals()
+    follow()
     return run
 
 
-def _teardown(original: Any, exit_code: int | None = None) -> None:
-    for context in list(registry.active):
-        if context.connection:
-            closer.finish(context, exit_code)
-    ending.drop_abandoned(exit_code)
+@patches.wrap("wandb", ":teardown", why="It would end the service while rows are on their way.")
+def _teardown(original: Callable[[int | None], None], exit_code: int | None = None) -> None:
+    for session in registry.active:
+        if session.lifecycle.client:
+            session.finish(exit_code)
+    finish.drop_abandoned(exit_code)
     original(exit_code)

@@ -1,29 +1,26 @@
-"""Reads the pickles of format 1. They name what is here by its old places, which only import it."""
+"""Reads the pickles of format 1. They name what is here by its old places, which the package's ``__init__`` maps."""
 
 from typing import Any
 
-from lightning_wandb_xla.job import folder, handle
-from lightning_wandb_xla.session import Session, stored
+from lightning_wandb_xla.job import folder
+from lightning_wandb_xla.job.run_info import RunInfo
+from lightning_wandb_xla.session import stand_in, stored
+from lightning_wandb_xla.session.session import Session
 
 
-class Handle:
-    """A handle of format 1.
-
-    Unpickling fills it with the fields of today's ``Handle``, and with ``config`` and ``locked``.
-    """
+class Fields:
+    """Takes the place of each of that format's classes. Unpickling fills it with the object's attributes."""
 
 
-class Journal:
-    """The buffered calls of format 1.
-
-    Unpickling fills it with ``config`` and ``calls``.
-    """
+Handle = Journal = Watch = Recorder = Fields
 
 
-def arrive(cls: type, key: str, init: dict[str, Any], old: Handle | None, state: dict[str, Any]) -> Session:
-    facts = dict(vars(old)) if old else {}
-    details: dict[str, Any] = {"name": facts.get("name"), "tags": [], "notes": None}
-    details |= {name: facts.pop(name, None) for name in ("config", "locked")}
+def arrive(cls: type, key: str, init: dict[str, object], handle: Fields | None, state: dict[str, Any]) -> Session:
+    info = metadata = None
+    if handle is not None:
+        fields = vars(handle)
+        info = {name: fields[name] for name in RunInfo._fields}
+        metadata = {"tags": [], "notes": None} | {name: fields[name] for name in ("name", "config", "locked")}
     return stored.restore(
         {
             "version": 1,
@@ -33,8 +30,8 @@ def arrive(cls: type, key: str, init: dict[str, Any], old: Handle | None, state:
             "init": init,
             "features": {name: state[name] for name in ("per_core", "defer", "axis")},
             "service": state["service"],
-            "handle": old and {name: facts[name] for name in handle.Handle._fields},
-            "details": old and details,
+            "handle": info,
+            "details": metadata,
             "finished": state["finished"],
             "predates_workers": state["known_from_birth"],
             "buffer": vars(state["journal"]),
@@ -42,29 +39,22 @@ def arrive(cls: type, key: str, init: dict[str, Any], old: Handle | None, state:
     )
 
 
-def StandIn(session: Session) -> Any:
+def StandIn(session: Session) -> stand_in.StandIn:
     return session.stand_in
 
 
 def migrated(state: dict[str, Any]) -> dict[str, Any]:
-    """Return a logger's or a tracker's attributes under today's names."""
+    """Return a copy of a logger's or a tracker's attributes, under today's names."""
+    state = dict(state)
     if "_recorder" not in state:
         return state
-    state = dict(state)
     state["_session"] = session = state.pop("_recorder")
-    watches = [vars(watch) for watch in state["_watches"]]
-    names = {
-        "kinds": "_kinds",
-        "freq": "_freq",
-        "log_graph": "_log_graph",
-        "index": "index",
-        "everywhere": "everywhere",
-    }
-    state["_watches"] = [(old["model"], {new: old[name] for new, name in names.items()}) for old in watches]
+    watches = [{name.lstrip("_"): value for name, value in vars(watch).items()} for watch in state["_watches"]]
+    names = ("kinds", "freq", "log_graph", "index", "everywhere")
+    state["_watches"] = [(watch["model"], {name: watch[name] for name in names}) for watch in watches]
     if "_wandb_init" in state:  # it held only some of the arguments
-        state["_wandb_init"] = {**state["_wandb_init"], **session.plan.init}
+        state["_wandb_init"] = state["_wandb_init"] | session.init
         del state["_uses_tensorboard"]
-        state["_wandb_init"] |= (
-            {"sync_tensorboard": True} if session.state.handle and session.state.handle.tensorboard else {}
-        )
+        if session.info and session.info.tensorboard:
+            state["_wandb_init"]["sync_tensorboard"] = True
     return state

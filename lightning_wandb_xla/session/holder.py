@@ -10,7 +10,7 @@ from lightning_wandb_xla.session.session import Session
 H = TypeVar("H", bound="SessionHolder")
 
 
-class SessionHolder(abc.ABC):  # noqa: B024 (laid out as Lightning's loggers are, so that a subclass's bases can be reordered)
+class SessionHolder(abc.ABC):
     _session: Session
     #: Tells the watches of an unpickled copy from those of other copies.
     _copy: object = None
@@ -35,7 +35,7 @@ class SessionHolder(abc.ABC):  # noqa: B024 (laid out as Lightning's loggers are
         return {**state, "_watches": watches}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(format1.migrated(state))
+        state = format1.migrated(state)
         watches = state.pop("_watches")
         vars(self).update(state)
         self._hold(self._session)

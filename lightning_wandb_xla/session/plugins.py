@@ -11,6 +11,7 @@ from lightning_wandb_xla.client.client import RunClient
 from lightning_wandb_xla.client.rows import Row
 from lightning_wandb_xla.rank import Rank, thread_key
 from lightning_wandb_xla.session.options import LoggerOptions
+from lightning_wandb_xla.session.registry import registry
 from lightning_wandb_xla.util import threads
 
 if TYPE_CHECKING:
@@ -102,6 +103,7 @@ class Plugins:
                 self._all = {**self._all, kind: kind(self._session)}
             self.see_rows |= kind.on_row is not Plugin.on_row
             self.tick |= kind.on_tick is not Plugin.on_tick
+        registry.start_housekeeper()
         started = self._ranks.get(thread_key())
         if started:
             self.start_rank(started[0])

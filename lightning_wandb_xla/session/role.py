@@ -1,18 +1,18 @@
-"""Who writes this row?
+"""Who writes a row?
 
-Of a job's cores, only the one with ordinal 0. A process that is no core writes if it is the only launcher, or a
-plain child of that. Nothing here changes anything.
+Of a job's ranks, only rank 0. A process that has no rank writes if it is the only main process, or a plain child of it.
 """
 
 import enum
-from typing import NamedTuple
+import threading
 
-from lightning_wandb_xla.job import notes
-from lightning_wandb_xla.job.folder import SharedFolder
-from lightning_wandb_xla.ranks import cores
-from lightning_wandb_xla.ranks.cores import Core
-from lightning_wandb_xla.session.state import State, Writer
-from lightning_wandb_xla.upstream import lightning, python, xla
+from lightning_utilities.core.rank_zero import rank_zero_only
+
+from lightning_wandb_xla.job.discovery import LoggerId
+from lightning_wandb_xla.job.job import Job
+from lightning_wandb_xla.rank import Rank, is_helper_process, process_rank, thread_rank, xla_process_rank
+from lightning_wandb_xla.session.lifecycle import Lifecycle
+from lightning_wandb_xla.util import process, xla
 
 
 class Role(enum.Enum):
@@ -22,96 +22,110 @@ class Role(enum.Enum):
     TOO_LATE = "records nothing, and says so once"
 
 
-class Caller(NamedTuple):
-    """All that the decision rests on."""
+class Writer(enum.Enum):
+    """Who writes what this process logs while it has no rank."""
 
-    #: The run has ended, or is ending.
-    run_is_over: bool = False
-    #: This logger opened the run in this process, and no strategy has said anything of ranks since.
-    opened_it_alone: bool = False
-    #: A DataLoader worker, or another process that a PJRT thread forked.
-    is_helper: bool = False
-    #: A spawned child that is still importing the user's script.
-    is_importing_main: bool = False
-    #: The caller's global rank, or None if it is no core.
-    ordinal: int | None = None
-    #: Only ``torch.multiprocessing.spawn`` has numbered it. A tuner starts its trials that way too.
-    may_be_its_own_job: bool = False
-    #: Another process is known to write, or this is the main thread of an XLA worker.
-    writer_is_elsewhere: bool = False
-    #: This is the launcher of a run that one of its workers created.
-    worker_created_it: bool = False
-    #: A pod host, or a process with a non-zero rank variable.
-    may_have_peers: bool = False
-
-    @property
-    def is_core(self) -> bool:
-        return self.ordinal is not None and not self.is_helper and not self.is_importing_main
+    THIS_PROCESS, OTHER_PROCESS, UNKNOWN = range(3)
 
 
-class Known(NamedTuple):
-    """What this process knows of one logger, beside its state."""
-
-    strategy_core: Core | None = None
-    was_constructed_here: bool = False
-    is_connected: bool = False
-    has_joined_cores: bool = False
+def lightning_says_rank_zero() -> bool:
+    return getattr(rank_zero_only, "rank", 0) == 0
 
 
-class Surroundings:
-    """What the calling thread can find out. Each is asked only if it is needed, since every row comes this way."""
+class Place:
+    """Where this process stands in one logger's job: its ranks, and the role of each of its threads."""
 
-    def __init__(self, folder: SharedFolder) -> None:
-        self._folder = folder
+    def __init__(self, lifecycle: Lifecycle, job: Job) -> None:
+        self._lifecycle, self._job = lifecycle, job
+        #: None if the logger was constructed in another process.
+        self.logger_id: LoggerId | None = None
+        #: Whether this process's own main process has pickled the logger to it.
+        self.was_received = False
+        #: The ranks of this process that the job has as running.
+        self.running: set[Rank] = set()
+        self._is_exiting = False
+        self.set_writer(Writer.THIS_PROCESS)
+        self.set_strategy_rank(None)
 
-    thread_core = staticmethod(cores.thread_core)
-    xla_process_core = staticmethod(cores.xla_process_core)
-    process_core = staticmethod(cores.process_core)
-    is_helper = staticmethod(cores.is_helper_process)
-    is_importing_main = staticmethod(python.importing_main_again)
-    lightning_rank = staticmethod(lightning.process_rank)
+    def set_logger_id(self, logger_id: LoggerId | None) -> None:
+        self.logger_id = logger_id
+        self._forget_roles()
 
-    def is_xla_worker(self) -> bool:
-        return xla.in_worker() and python.in_child()
+    def mark_received(self) -> None:
+        self.was_received = True
 
-    def has_run_note(self) -> bool:
-        return self._folder.has(notes.RUN)
+    def set_writer(self, writer: Writer) -> None:
+        self.writer = writer
+        self._forget_roles()
 
+    def set_strategy_rank(self, rank: Rank | None) -> None:
+        """Take what a strategy says of this process. A PJRT thread knows by itself."""
+        self.strategy_rank = rank
+        self._forget_roles()
 
-def caller_of(state: State, known: Known, around: Surroundings) -> Caller:
-    """Gather the facts about the calling thread."""
-    if state.is_over:
-        return Caller(run_is_over=True)
-    named = around.thread_core() or known.strategy_core or around.xla_process_core()
-    is_unnamed_original = named is None and known.was_constructed_here
-    if is_unnamed_original and known.is_connected and not known.has_joined_cores:
-        return Caller(opened_it_alone=True)
-    is_elsewhere = state.writer is Writer.ANOTHER_PROCESS
-    caller = Caller(is_helper=around.is_helper(), is_importing_main=around.is_importing_main())
-    if (core := named or around.process_core()) is not None:
-        return caller._replace(ordinal=core.ordinal, may_be_its_own_job=is_unnamed_original and not is_elsewhere)
-    return caller._replace(
-        writer_is_elsewhere=is_elsewhere or around.is_xla_worker(),
-        worker_created_it=state.ends_here and (known.is_connected or around.has_run_note()),
-        may_have_peers=state.writer is Writer.UNKNOWN or around.lightning_rank() != 0,
-    )
+    def _forget_roles(self) -> None:
+        self._roles = threading.local()
 
+    def rank(self) -> Rank | None:
+        return thread_rank() or self.strategy_rank or process_rank()
 
-def role_of(caller: Caller) -> Role:
-    if caller.run_is_over:
-        return Role.TOO_LATE
-    if caller.opened_it_alone:
-        return Role.WRITER
-    if caller.is_helper:
-        return Role.STAND_IN
-    if caller.is_importing_main:
-        return Role.BUFFER
-    if caller.ordinal == 0:
-        return Role.WRITER
-    if caller.ordinal is not None:
-        return Role.BUFFER if caller.may_be_its_own_job else Role.STAND_IN
-    if caller.writer_is_elsewhere:
-        return Role.STAND_IN
-    if caller.worker_created_it:
-        return Role.WRITER
-    return Role.BUFFER if caller.may_have_peers else Role.WRITER
+    def known_role(self) -> Role | None:
+        """Return the calling thread's role if ``enter`` has settled it, and nothing has happened since."""
+        phase, role = getattr(self._roles, "settled", (None, None))
+        return role if phase is self._lifecycle.phase else None
+
+    def enter(self) -> tuple[Role, bool]:
+        """Return the role of a caller that is about to use the run, and whether it is a rank that has just arrived.
+
+        If that rank's process dies from now on, the job has failed.
+        """
+        roles, phase = self._roles, self._lifecycle.phase
+        role, rank = self.find_role()
+        has_arrived = rank is not None and rank not in self.running and not self._is_exiting
+        if rank is not None and has_arrived:
+            self.running.add(rank)
+            self._job.update(rank, running=True)
+            self._forget_roles()
+        elif role is Role.STAND_IN or (role is Role.WRITER and self._lifecycle.client is not None):
+            roles.settled = phase, role
+        return role, has_arrived
+
+    def depart(self, *ranks: Rank) -> None:
+        for rank in ranks:
+            self.running.discard(rank)
+            self._job.update(rank, running=False)
+        self._forget_roles()
+
+    def exit(self) -> None:
+        """Let no rank arrive any more. A thread that has outlived its rank may log in that rank's name."""
+        self._is_exiting = True
+        self.depart(*self.running)
+
+    def find_role(self) -> tuple[Role, Rank | None]:
+        """Return the calling thread's role, and its rank if it works as one. It changes nothing."""
+        lifecycle = self._lifecycle
+        if lifecycle.is_over:
+            return Role.WRITER if lifecycle.mock else Role.TOO_LATE, None
+        named = thread_rank() or self.strategy_rank or xla_process_rank()
+        # Only torch.distributed or torch's spawn may have numbered such a process. A tuner starts its trials that way.
+        may_be_its_own_job = named is None and self.logger_id is not None
+        if may_be_its_own_job and lifecycle.client is not None and not self.running:
+            return Role.WRITER, None
+        if is_helper_process():
+            return Role.STAND_IN, None
+        if process.is_importing_main():
+            return Role.BUFFER, None
+        rank, is_written_elsewhere = named or process_rank(), self.writer is Writer.OTHER_PROCESS
+        if rank is not None:
+            if rank.global_rank == 0:
+                return Role.WRITER, rank
+            if may_be_its_own_job and not is_written_elsewhere:
+                return Role.BUFFER, rank
+            return Role.STAND_IN, rank
+        if is_written_elsewhere or (xla.is_worker() and process.is_child()):
+            return Role.STAND_IN, None
+        if lifecycle.ends_here and self._job.main_run.is_on_this_host():  # one of its workers has created the run
+            return Role.WRITER, None
+        if self.writer is Writer.UNKNOWN or not lightning_says_rank_zero():
+            return Role.BUFFER, None
+        return Role.WRITER, None

@@ -1,150 +1,178 @@
-"""What ``logger.experiment`` is wherever it is not the run itself."""
+"""What ``logger.experiment`` is wherever it is not the run itself, and the calls that wait for a run to exist."""
 
+import copy
 import functools
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex
 
-import wandb
+import numpy as np
+from torch import Tensor
 
-from lightning_wandb_xla.job import credentials
-from lightning_wandb_xla.job.handle import Details, Handle
-from lightning_wandb_xla.run import report
-from lightning_wandb_xla.run.buffer import Call
-from lightning_wandb_xla.upstream import wandb_config, wandb_run
+from lightning_wandb_xla.client import config as wandb_config
+from lightning_wandb_xla.client import run as wandb_run
+from lightning_wandb_xla.client.rows import Row
+from lightning_wandb_xla.client.run import Run
+from lightning_wandb_xla.job.run_info import RunInfo
+from lightning_wandb_xla.session.lifecycle import Owner
+from lightning_wandb_xla.util import nested
 
-_LABELS = ("name", "tags", "notes")
-_READ_LATER = (
-    *("step", "starting_step", "start_time", "path", "settings", "job_type", "sweep_id", "resumed", "offline"),
-    *("disabled", "project_url", "sweep_url"),
-)
-#: Every core has to hold the same tensors, so these go to the source on every rank.
-_ON_EVERY_CORE = ("log", "watch", "unwatch", "finish")
+if TYPE_CHECKING:
+    from wandb.sdk.wandb_config import Config
 
+    from lightning_wandb_xla.session.session import Session
 
-class Source(Protocol):
-    def handle(self, wait: bool = True) -> Handle | None: ...
-
-    def details(self) -> Details | None: ...
-
-    def planned_arguments(self) -> dict[str, Any]:
-        """The arguments that the run is to be created with."""
-
-    def run(self) -> Any:
-        """The run itself, if it exists and the caller writes it."""
-
-    def call(self, call: Call) -> Any:
-        """Pass the call to the run, keep it for later or drop it, as the caller's role says."""
-
-    def session(self) -> object:
-        """Return what a pickle of the stand-in holds. Its ``stand_in`` is this one."""
+LABELS = ("name", "tags", "notes")
+#: A process that has made this many calls without launching anything is taken to be its own job.
+LIMIT = 1000
 
 
-class _Nested(dict[str, Any]):
-    """A dict inside the summary. To set one of its keys writes all of it again."""
+class RunCall(NamedTuple):
+    #: A method of the run, or one of "config", "summary" and "setattr".
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = {}
 
-    def __init__(self, values: dict[str, Any], write: Callable[[dict[str, Any]], None]) -> None:
+    def make(self, run: Run) -> object:
+        if self.name == "config":
+            return run.config.update(*self.args, allow_val_change=True)
+        if self.name == "setattr":
+            return setattr(run, *self.args)
+        method = run.summary.update if self.name == "summary" else getattr(run, self.name)
+        return method(*self.args, **self.kwargs)
+
+
+def by_value(value: object) -> Any:
+    """Return a copy that later changes to the value do not reach."""
+
+    def copy_leaf(leaf: object) -> object:
+        if isinstance(leaf, Tensor) and not leaf.is_meta:
+            return leaf.detach().to("cpu", copy=True)
+        if isinstance(leaf, np.ndarray | wandb_run.Table):
+            return copy.deepcopy(leaf)
+        return leaf
+
+    return nested.map_leaves(value, copy_leaf)
+
+
+class CallBuffer:
+    """The calls that were made before the run existed. Whoever creates the run makes them. Pickles hold its fields."""
+
+    def __init__(
+        self,
+        config: dict[str, object] | None = None,
+        calls: list[tuple[Any, ...]] | None = None,
+        dropped: int = 0,
+    ) -> None:
+        self.config, self.calls = config or {}, calls or []
+        #: How many calls came when it was full.
+        self.dropped = dropped
+
+    def add(self, call: RunCall) -> None:
+        if call.name == "config":
+            self.config.update(by_value(call.args[0]))
+        elif len(self.calls) >= LIMIT:
+            self.dropped += 1
+        else:
+            self.calls.append(by_value(call))
+
+
+class _Summary(dict[str, object]):
+    """It passes each change on. A dict inside it is written again whole."""
+
+    def __init__(self, write: Callable[[dict[str, object]], object], values: Mapping[str, object]) -> None:
         super().__init__(values)
-        self._write = write
+        vars(self)["_write"] = write
 
-    def __getitem__(self, key: str) -> Any:
-        value = super().__getitem__(key)
-        return _Nested(value, functools.partial(self.__setitem__, key)) if type(value) is dict else value
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        super().__setitem__(key, value)
-        self._write(dict(self))
-
-
-class _Summary(dict[str, Any]):
-    def __init__(self, source: Source) -> None:
-        object.__setattr__(self, "_source", source)
-
-    def update(self, values: Any = (), **more: Any) -> None:  # type: ignore[override]
+    def update(self, values: Any = (), **more: object) -> None:  # type: ignore[override]
         values = dict(values, **more)
         super().update(values)
-        self._source.call(("summary", (values,), {}))
+        self._write(values)
 
-    def __setitem__(self, key: str, value: Any) -> None:
+    def __setitem__(self, key: str, value: object) -> None:
         self.update({key: value})
 
     __setattr__ = __setitem__
 
     def __getitem__(self, key: str) -> Any:
         value = super().__getitem__(key)
-        return _Nested(value, functools.partial(self.__setitem__, key)) if type(value) is dict else value
-
-    def __delitem__(self, key: str) -> None:
-        self._source.call(("summary", ({},), {}))  # it opens a run that was set aside
-        super().__delitem__(key)
-        if (run := self._source.run()) is not None:
-            del run.summary[key]
+        if type(value) is dict:
+            return _Summary(lambda changed: self.update({key: value | changed}), value)
+        return value
 
     def __getattr__(self, key: str) -> Any:
         if key not in self:
             raise AttributeError(key)
         return self[key]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return dict, (dict(self),)
 
 
 class StandIn:
     """Knows the run's identity, labels and config without attaching to it, and takes every call that a run takes."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._config: tuple[object, Any] | None = None
-        self._summary = _Summary(source)
-        self._assigned: dict[str, Any] = {}
-        self._remembered: dict[str, Any] = {}
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+        self._config: tuple[object, Config] | None = None
+        self._summary = _Summary(functools.partial(self._call, "summary"), {})
+        self._assigned: dict[str, object] = {}
 
-    def remember(self, run: Any) -> None:
-        """Keep what the script may read of a run that is about to be set aside."""
-        self._remembered = {name: getattr(run, name) for name in _READ_LATER if hasattr(wandb.Run, name)}
-        self._assigned = {}
-        self._summary.clear()
-        dict.update(self._summary, wandb_run.summary_of(run))
+    def _call(self, name: str, /, *args: object, **kwargs: object) -> object:
+        return self._session.call(RunCall(name, args, kwargs))
 
-    def summary_of_its_own(self) -> dict[str, Any]:
-        """Return what was remembered of the summary, less the entries that wandb and we keep up to date."""
-        return {key: value for key, value in self._summary.items() if not key.startswith("_") and key != report.KEY}
+    # Every rank has to hold the same tensors, so these go to the session on each. The run itself gives them to us too.
+
+    def log(self, data: Mapping[str, object], step: SupportsIndex | None = None, commit: bool | None = None) -> None:
+        self._session.log(Row.of_user(data, step, commit))
+
+    def watch(self, *args: object, **kwargs: object) -> None:
+        self._session.watches().watch(*args, **kwargs)
+
+    def unwatch(self, models: object = None) -> None:
+        self._session.watches().unwatch(models)
+
+    def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:
+        if self._session.lifecycle.owner is Owner.USER:  # the script is finishing its own run
+            self._session.claim_run()
+        self._session.finish(exit_code)
 
     @property
-    def summary(self) -> Any:
-        return self._summary if (run := self._source.run()) is None else run.summary
+    def summary(self) -> object:
+        run = self._session.live_run()
+        return self._summary if run is None else run.summary
 
     @property
-    def config(self) -> Any:
-        handle, details = self._source.handle(wait=False), self._source.details()
-        if self._config is None or self._config[0] != details:
+    def config(self) -> "Config":
+        info, metadata = self._session.info, self._session.lifecycle.metadata()
+        if self._config is None or self._config[0] != metadata:
             sweep = wandb_config.of_sweep()
-            values, locked = {**self._source.planned_arguments().get("config", {}), **sweep}, list(sweep)
-            if details is not None:
-                values, locked = {**values, **details.config}, details.locked
-            config = wandb_config.detached(values, locked, lambda new: self._source.call(("config", (new,), {})))
-            wandb_config.make_picklable(config, handle and handle.id, credentials.hide_in)
-            self._config = details, config
+            values, locked = self._session.planned_config() | sweep, list(sweep)
+            if metadata is not None:
+                values, locked = values | metadata.config, metadata.locked
+            on_change = functools.partial(self._call, "config")
+            self._config = metadata, wandb_config.detached(getattr(info, "id", None), values, locked, on_change)
         return self._config[1]
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(wandb.Run, name):
+        if name.startswith("_") or not hasattr(Run, name):
             raise AttributeError(f"A wandb run has no attribute {name!r}")
-        source = self._source
-        if name in _ON_EVERY_CORE:
-            return getattr(source, name)
-        if callable(getattr(wandb.Run, name)):
-            return lambda *args, **kwargs: source.call((name, args, kwargs))
-        if name in _LABELS:
-            known = (source.handle() and source.details()) or source.handle()
-            value = self._assigned.get(name, getattr(known, name, source.planned_arguments().get(name)))
-            return tuple(value or ()) if name == "tags" else value
-        known = source.handle() if name in Handle._fields else source.run()
-        return getattr(known, name, self._remembered.get(name, source.planned_arguments().get(name)))
+        if callable(getattr(Run, name)):
+            return functools.partial(self._call, name)
+        session = self._session
+        known: object
+        if name in LABELS:
+            known = session.wait_for_info() and (session.lifecycle.metadata() or session.info)
+        elif name in RunInfo._fields:
+            known = session.wait_for_info()
+        else:
+            known = session.live_run()
+        value = self._assigned.get(name, getattr(known, name, session.init.get(name)))
+        return tuple(value or ()) if name == "tags" else value  # type: ignore[arg-type]
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _LABELS:
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in LABELS:
             self._assigned[name] = value
-            self._source.call(("setattr", (name, value), {}))
+            self._call("setattr", name, value)
         else:
             super().__setattr__(name, value)
 
@@ -154,5 +182,5 @@ class StandIn:
     def __exit__(self, *exception: object) -> None:
         self.finish()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self._source.session(), "stand_in")
+    def __reduce__(self) -> tuple[object, ...]:
+        return getattr, (self._session, "stand_in")

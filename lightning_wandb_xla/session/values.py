@@ -118,7 +118,9 @@ def make_plain(data: Values, key: str, sink: Sink | None) -> None:
     if type(value) in PLAIN:
         plain = {key: value}
     elif sink is not None:
-        is_media = not all(type(leaf) in PLAIN or isinstance(leaf, Tensor | np.ndarray) for leaf in nested.leaves(value))
+        is_media = not all(
+            type(leaf) in PLAIN or isinstance(leaf, Tensor | np.ndarray) for leaf in nested.leaves(value)
+        )
         plain = sink.serialize(key, value, is_media)
     if key not in plain:
         del data[key]

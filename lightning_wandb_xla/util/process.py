@@ -24,7 +24,9 @@ def _status(pid: int) -> list[str]:
 def _container() -> str:
     """Return a name for the machine and the container within which a process id means something."""
     try:
-        return f"{zlib.crc32(Path('/proc/sys/kernel/random/boot_id').read_bytes())}.{os.stat('/proc/self/ns/pid').st_ino}"
+        return (
+            f"{zlib.crc32(Path('/proc/sys/kernel/random/boot_id').read_bytes())}.{os.stat('/proc/self/ns/pid').st_ino}"
+        )
     except OSError:
         return ""
 

@@ -15,7 +15,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment, LSFEnvironment
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.run import ending
+from lightning_wandb_xla.util.timeouts import timeouts
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--setup", default="cpu")
@@ -32,9 +32,9 @@ parser.add_argument("--handler", action="store_true", help="install a SIGTERM ha
 parser.add_argument("--tensorboard", action="store_true")
 parser.add_argument("--cluster")
 parser.add_argument("--no-early-row", action="store_true", help="leave a lazy logger unused until the launch")
-parser.add_argument("--patience", type=float, default=ending.PATIENCE)
+parser.add_argument("--patience", type=float, default=timeouts.upload)
 args = parser.parse_args()
-ending.PATIENCE = args.patience
+timeouts.upload = args.patience
 
 
 def handler(signum, frame):

@@ -1,0 +1,178 @@
+"""Connects a Trainer's stages to our sessions. A Trainer without our logger passes straight through."""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from lightning_wandb_xla.adapter import resume
+from lightning_wandb_xla.rank import strategy_rank, thread_rank
+from lightning_wandb_xla.session import shutdown, stage
+from lightning_wandb_xla.session.holder import is_ours, sessions_of
+from lightning_wandb_xla.session.plugins import Workers
+from lightning_wandb_xla.session.session import Session
+from lightning_wandb_xla.util import xla
+from lightning_wandb_xla.util.patch import TRAINERS, Patches
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+    from lightning.pytorch.trainer.connectors.data_connector import _DataConnector
+    from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
+
+patches, _slurm_patches = Patches(), Patches()
+
+
+class _Thread(threading.local):
+    #: The Trainer whose stage this rank is running.
+    trainer: "Trainer | None" = None
+
+
+_thread = _Thread()
+
+# What Fabric shares
+
+
+def our_loggers(candidates: Iterable[object]) -> list[Any]:
+    return list(filter(is_ours, candidates))
+
+
+def launch(candidates: Iterable[object], strategy: Any, trains: bool) -> contextlib.AbstractContextManager[None]:
+    """Wrap a stage in the process that starts it."""
+    for logger in our_loggers(candidates):
+        logger._follow_arguments()
+    launchers, workers = {kind.__name__ for kind in type(strategy.launcher).__mro__}, None
+    if "_XLALauncher" in launchers:
+        workers = Workers.XLA
+    elif "_MultiProcessingLauncher" in launchers:
+        workers = Workers.MULTIPROCESSING
+    return stage.launch(sessions_of(candidates), workers, trains)
+
+
+@contextlib.contextmanager
+def as_rank(sessions: list[Session], trainer: "Trainer | None" = None) -> Iterator[None]:
+    """Wrap one rank's part of a stage."""
+    outer, _thread.trainer = _thread.trainer, trainer
+    with stage.as_rank(sessions), contextlib.ExitStack() as stack:
+        stack.callback(setattr, _thread, "trainer", outer)
+        if xla.is_running():
+            from lightning_wandb_xla.xla import lightning
+
+            stack.enter_context(lightning.settled(trainer))
+        yield
+
+
+def join(sessions: list[Session], strategy: object) -> None:
+    bind_thread()
+    defer_reads(sessions)
+    stage.join(sessions, strategy_rank(strategy))
+
+
+def bind_thread() -> None:
+    """Make Lightning's rank follow the calling thread, if that is one of PJRT's."""
+    if thread_rank():
+        from lightning_wandb_xla.xla import threads
+
+        threads.bind()
+
+
+def defer_reads(sessions: list[Session]) -> None:
+    if xla.is_running():
+        from lightning_wandb_xla.xla import lightning
+
+        for session in sessions:
+            lightning.install(session)
+
+
+# The Trainer
+
+
+def own_values(metrics: Mapping[str, object]) -> dict[str, object]:
+    """Return this rank's own part in those of the metrics that the Trainer has synced."""
+    from lightning_wandb_xla import self_log
+
+    if _thread.trainer is None:
+        return {}
+    return {name: value for name, value in self_log.unsynced_values(_thread.trainer).items() if name in metrics}
+
+
+def follow_watches(trainer: "Trainer") -> None:
+    """Have each watch plot against this Trainer's step, and begin those that ``watch_model`` asks for."""
+    for logger in our_loggers(trainer.loggers):
+        if logger._watch_model or logger._session.has_watches:
+            logger._session.watches().follow(trainer, logger._watch_model, logger._watch_log_freq)
+
+
+@patches.wrap(
+    TRAINERS,
+    "trainer.call:_call_and_handle_interrupt",
+    why="No hook runs in the main process before the workers start, or in a worker that fails.",
+)
+def _run_stage(
+    original: Callable[..., object],
+    trainer: "Trainer",
+    function: Callable[..., object],
+    *args: object,
+    **kwargs: object,
+) -> object:
+    if not our_loggers(trainer.loggers):
+        return original(trainer, function, *args, **kwargs)
+    with launch(trainer.loggers, trainer.strategy, trains=trainer.state.fn == "fit"):
+        return original(trainer, functools.partial(_run_rank, trainer, function), *args, **kwargs)
+
+
+def _run_rank(trainer: "Trainer", function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    with as_rank(sessions_of(trainer.loggers), trainer):
+        return function(*args, **kwargs)
+
+
+@patches.wrap(
+    TRAINERS,
+    "trainer.connectors.data_connector:_DataConnector.prepare_data",
+    why="No hook runs on every rank once its rank is known and before prepare_data, which may need the run.",
+)
+def _prepare_data(original: Callable[..., None], connector: "_DataConnector") -> None:
+    trainer = connector.trainer
+    sessions = sessions_of(trainer.loggers)
+    if sessions:
+        join(sessions, trainer.strategy)
+    for session in sessions:
+        if "SLURM_JOB_ID" in os.environ:
+            _slurm_patches.apply_while_alive(session)
+        if session.options.needs_each_rank:
+            from lightning_wandb_xla import self_log
+
+            self_log.patches.apply_while_alive(session)
+    if sessions and xla.is_running():
+        from lightning_wandb_xla.xla import lightning
+
+        lightning.install_for_bar(trainer)
+    if trainer.state.fn == "fit":
+        follow_watches(trainer)
+    original(connector)
+
+
+@_slurm_patches.wrap(
+    TRAINERS,
+    "trainer.connectors.signal_connector:_SignalConnector._slurm_sigusr_handler_fn",
+    why="No hook says that the job is being requeued, and SLURM may then kill it with no SIGTERM that we hear.",
+)
+def _requeue(original: Callable[..., None], connector: "_SignalConnector", *args: object) -> None:
+    if our_loggers(connector.trainer.loggers):
+        shutdown.note_preemption()
+    original(connector, *args)
+
+
+@patches.wrap(
+    TRAINERS,
+    "trainer.connectors.checkpoint_connector:_CheckpointConnector.dump_checkpoint",
+    why="on_save_checkpoint is skipped for weights-only checkpoints, which would not name their run.",
+)
+def _dump_checkpoint(
+    original: Callable[..., dict[str, object]], connector: "_CheckpointConnector", *args: object, **kwargs: object
+) -> dict[str, object]:
+    checkpoint = original(connector, *args, **kwargs)
+    checkpoint.update(resume.entry(sessions_of(connector.trainer.loggers)))
+    return checkpoint
