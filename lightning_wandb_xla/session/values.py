@@ -43,6 +43,7 @@ class Recorder:
 
         Without ``on_every_rank``, the caller may be the only rank that logs it.
         """
+        row.own = None  # only the writer queues the row, and it must keep no tensor alive that other ranks do not
         row.data.setdefault("_timestamp", time.time())
         step = row.data.get(STEP_KEY, row.step)
         if isinstance(step, Tensor):  # to compare it would read it

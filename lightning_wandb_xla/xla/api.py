@@ -3,7 +3,6 @@
 import collections
 import functools
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,8 +13,7 @@ from torch import Tensor
 from lightning_wandb_xla.util import xla
 from lightning_wandb_xla.util.xla import device_waits, native
 
-#: By thread, so that counting needs no lock.
-_deferred_reads: collections.Counter[int] = collections.Counter()
+_deferred_reads = 0
 
 
 def is_eager() -> bool:
@@ -128,16 +126,17 @@ def wait_for_device() -> None:
 
 def read(tensors: Sequence[Tensor], is_deferred: bool = False) -> list[Tensor]:
     """Copy to the host in one transfer, without the GIL. ``health`` does not count a deferred read as blocking."""
+    global _deferred_reads
     if len({tensor.device for tensor in tensors}) != 1:
         return [read([tensor], is_deferred)[0] for tensor in tensors]
-    _deferred_reads[threading.get_ident()] += is_deferred
+    _deferred_reads += is_deferred  # Python changes threads only at a call or a loop
     with device_waits.timed():
         return native()._xla_get_cpu_tensors(tensors)
 
 
 def deferred_reads() -> int:
     """Return how many transfers this process has made with ``is_deferred``."""
-    return sum(list(_deferred_reads.values()))
+    return _deferred_reads
 
 
 # Hooks

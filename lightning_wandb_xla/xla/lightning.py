@@ -1,134 +1,125 @@
 """Takes Lightning's reads of logged tensors out of the step, for loggers and for the progress bar.
 
-It acts only on XLA, and only where the job has our logger with ``defer_metrics``.
+It acts only where the job has our logger with ``defer_metrics``. It has the private names on the way from ``self.log``
+to Lightning's loggers.
 """
 
+import collections
 import contextlib
-import enum
-import functools
+import inspect
+import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Number
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_wandb_xla.adapter.holder import ours, sessions
-from lightning_wandb_xla.metrics import recorder, relay, snapshot
-from lightning_wandb_xla.metrics.bar import Bar
-from lightning_wandb_xla.metrics.numbers import Numbers, can_wait
-from lightning_wandb_xla.notices import Once
-from lightning_wandb_xla.ranks import cores
-from lightning_wandb_xla.run.rows import PLAIN
-from lightning_wandb_xla.session import Session
-from lightning_wandb_xla.upstream import lightning_metrics, patches, xla, xla_tensors
-from lightning_wandb_xla.upstream.torch import not_compiled
+from lightning_wandb_xla.client.rows import PLAIN, Values
+from lightning_wandb_xla.job.job import Job
+from lightning_wandb_xla.rank import thread_key, thread_rank
+from lightning_wandb_xla.self_log import line_that_logs
+from lightning_wandb_xla.session.holder import is_ours, sessions_of
+from lightning_wandb_xla.session.session import Session
+from lightning_wandb_xla.util import frames, nested
+from lightning_wandb_xla.util.log import process_warnings
+from lightning_wandb_xla.util.patch import FABRICS, TRAINERS, Patches
+from lightning_wandb_xla.util.torch import not_compiled
+from lightning_wandb_xla.xla import api
+from lightning_wandb_xla.xla.reads import LazyRow, is_only_rank, of_this_rank
 
+if TYPE_CHECKING:
+    from lightning.fabric import Fabric
+    from lightning.fabric.loggers import Logger
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.trainer.connectors.logger_connector.logger_connector import _LoggerConnector
 
-class _BarValues(enum.Enum):
-    """What becomes of the progress bar's tensors, while Lightning gathers its metrics."""
-
-    UNDECIDED = "they are read later if the job defers its reads"
-    STAY_TENSORS = "we are about to take them"
-    READ_NOW = "a caller other than the bar wants this step's values"
-
-
-class _Thread(threading.local):
-    #: While the Trainer logs a row: the calling core's own part in each synced metric.
-    unsynced: Mapping[str, Any] = {}
-    bar_values = _BarValues.UNDECIDED
-
-    @contextlib.contextmanager
-    def having(self, name: str, value: object) -> Iterator[None]:
-        before = getattr(self, name)
-        setattr(self, name, value)
-        try:
-            yield
-        finally:
-            setattr(self, name, before)
-
-
-thread = _Thread()
-_once = Once()
-_bars: weakref.WeakKeyDictionary[Any, Bar] = weakref.WeakKeyDictionary()
+patches = Patches()
+bar_patches = Patches()
+_CONNECTOR = "trainer.connectors.logger_connector.logger_connector:_LoggerConnector."
 
 
 def install(session: Session) -> None:
-    """Patch Lightning's logging, once this logger needs that: on XLA, or for each core's own values."""
-    if session.plan.options.needs_own_values:
-        lightning_metrics.keep_unsynced_values()
-    if session.plan.options.needs_own_values or xla.runtime() is not None:
-        patches.LOG_METRICS.wrap(_trainer_log)
-        patches.FABRIC_LOG.wrap(_fabric_log)
+    """Patch Lightning's logging for as long as the session lives."""
+    patches.apply_while_alive(session)
 
 
-def install_for_bar(trainer: Any) -> None:
+def install_for_bar(trainer: "Trainer") -> None:
     if _defers(trainer.loggers):
-        patches.BAR_READ.wrap(_bar_read)
-        patches.STEP_METRICS.wrap(_step_metrics)
-        patches.BAR_METRICS.wrap(_bar_metrics)
-        patches.BATCH_END.wrap(_batch_end)
-        patches.EPOCH_END.wrap(_epoch_end)
+        for session in sessions_of(trainer.loggers):
+            bar_patches.apply_while_alive(session)
 
 
 @contextlib.contextmanager
-def settled(trainer: Any = None) -> Iterator[None]:
-    """Give the other loggers all their rows as a core's stage ends."""
+def settled(trainer: "Trainer | None" = None) -> Iterator[None]:
+    """Give the other loggers all their rows as a rank's stage ends. After an error, the recorder's ``drain`` does."""
     try:
         yield
-    except BaseException:
-        with contextlib.suppress(Exception):  # the user's own error comes first
-            relay.of_this_core().deliver(wait=True)
-        raise
-    else:
-        relay.of_this_core().deliver(wait=True)
+        of_this_rank().make_calls()
     finally:
         if trainer is not None:
-            _bars.pop(lightning_metrics.connector_of(trainer), None)
+            _bars.pop(trainer._logger_connector, None)
 
 
-def _defers(loggers: list[Any]) -> bool:
-    found = sessions(loggers)
-    return bool(found) and all(session.plan.options.defer for session in found) and recorder.can_defer()
+def _defers(loggers: Sequence[object]) -> bool:
+    return {session.options.defer for session in sessions_of(loggers)} == {True}
 
 
-# Loggers
+def _is_in_epoch(connector: "_LoggerConnector") -> bool:
+    return connector._first_loop_iter is not None
 
 
-def _trainer_log(original: Any, connector: Any, metrics: dict[str, Any], step: int | None = None) -> None:
-    loggers = connector.trainer.loggers
-    if not metrics or not (mine := ours(loggers)):
+# The Trainer
+
+
+@patches.wrap(
+    TRAINERS, _CONNECTOR + "log_metrics", why="The Trainer reads each metric from the device before a logger sees it."
+)
+def _log_metrics(
+    original: Callable[..., None], connector: "_LoggerConnector", metrics: Values, step: int | None = None
+) -> None:
+    """Do what Lightning does, but leave the tensors unread."""
+    trainer = connector.trainer
+    if metrics and not _is_in_epoch(connector) and sessions_of(trainer.loggers):
+        _warn_of_unsynced_objects(trainer)
+    if not metrics or not _may_defer(trainer.loggers):
         return original(connector, metrics, step)
+    connector._logged_metrics.update(metrics)
+    row = dict(metrics)
+    if step is None and "step" not in row:
+        row.setdefault("epoch", trainer.current_epoch)
+        step = trainer.fit_loop.epoch_loop._batches_that_stepped
 
-    if not lightning_metrics.is_in_epoch(connector):
-        _warn_of_unsynced_objects(connector)
-
-    def log(row_step: Any, logger: Any, row: dict[str, Any]) -> None:
-        if isinstance(row_step, Tensor):  # it was logged as a metric, and has been read with the others
-            row = dict(row)
-            row_step = row.pop("step")
-        logger.log_metrics(metrics=row, step=int(row_step) if type(row_step) is float else row_step)
+    def log(logger: "Logger", row: Values) -> None:
+        row = dict(row)
+        row_step = row.pop("step") if step is None else step
+        if not api.is_on_xla(row_step):
+            row_step = int(row_step)
+        logger.log_metrics(metrics=row, step=row_step)
         logger.save()
 
-    needs_own = any(logger._session.plan.options.needs_own_values for logger in mine)
-    own = lightning_metrics.unsynced_values(connector) if needs_own else ()
-    with thread.having("unsynced", {name: value for name, value in own if name in metrics and name != "step"}):
-        if not _may_defer(loggers):
-            return original(connector, metrics, step)
-        row, row_step = lightning_metrics.take_row(original, connector, metrics, step)
-        row = {**row, "step": row_step} if isinstance(row_step, Tensor) else row
-        _log_deferred(loggers, row, functools.partial(log, row_step))
-    if not lightning_metrics.is_in_epoch(connector):  # the hooks that follow may read another logger's file
-        relay.of_this_core().deliver(wait=True)
+    _log_deferred(trainer.loggers, row, log)
+    if not _is_in_epoch(connector):  # the hooks that follow may read another logger's file
+        of_this_rank().make_calls()
 
 
-def _warn_of_unsynced_objects(connector: Any) -> None:
-    trainer = connector.trainer
-    if trainer.world_size > 1 and trainer.is_global_zero and trainer.strategy.root_device.type == "xla":
-        for name in lightning_metrics.unsynced_objects(connector):
-            where = f", logged at {line}," if (line := lightning_metrics.line_that_logs(name)) else ""
-            _once(
+def _warn_of_unsynced_objects(trainer: "Trainer") -> None:
+    """Warn of each torchmetrics object that is logged for the epoch, and sees no other rank."""
+    if trainer.world_size == 1 or not trainer.is_global_zero or trainer.strategy.root_device.type != "xla":
+        return
+    for metric in (trainer._results or {}).values():
+        name = metric.meta.name
+        value = metric.value
+        if (
+            not metric.is_tensor
+            and metric.meta.on_epoch
+            and value.sync_on_compute
+            and not value.distributed_available_fn()
+        ):
+            line = line_that_logs(name)
+            where = f", logged at {line}," if line else ""
+            process_warnings.warn_once(
                 name,
                 f"{name!r}{where} is the value of one core's data alone. torchmetrics syncs through torch.distributed,"
                 " which Lightning does not start on XLA. Give the metric a dist_sync_fn that calls xm.all_gather, and"
@@ -136,17 +127,28 @@ def _warn_of_unsynced_objects(connector: Any) -> None:
             )
 
 
+# Fabric
+
+#: By its third call with some keys, a step's collective has shown that each rank that logs them has made its first.
+_DECIDING_CALL = 3
+_MOST_COUNTED = 400
+#: For each job, rank and set of keys.
+_fabric_calls: collections.Counter[object] = collections.Counter()
+_is_logged_by_all: dict[object, bool] = {}
+
+
+@patches.wrap(
+    FABRICS, "fabric:Fabric.log_dict", why="Fabric reads each metric from the device before a logger sees it."
+)
 @not_compiled
-def _fabric_log(original: Any, fabric: Any, metrics: Mapping[str, Any], step: int | None = None) -> None:
+def _log_dict(original: Callable[..., None], fabric: "Fabric", metrics: Values, step: int | None = None) -> None:
     is_flat = isinstance(metrics, Mapping) and all(map(_is_scalar, metrics.values()))
     if not is_flat or not _may_defer(fabric.loggers):
         return original(fabric, metrics, step)
-    row, session = dict(metrics), ours(fabric.loggers)[0]._session
-    # Fabric's own read is safe under a rank check. To hold a pending tensor would change that core's next graph.
-    is_pending = fabric.world_size > 1 and not all(
-        xla_tensors.is_computed(one) for one in row.values() if can_wait(one)
-    )
-    if is_pending and not session.all_cores_log(fabric.global_rank, row):
+    row = dict(metrics)
+    # Fabric's own read is safe under a rank check. To hold a pending tensor would change that rank's next graph.
+    is_pending = fabric.world_size > 1 and any(map(api.is_pending, row.values()))
+    if is_pending and not _all_ranks_log(sessions_of(fabric.loggers)[0].job, row):
         row = _computed(row)
     _log_deferred(fabric.loggers, row, lambda logger, row: logger.log_metrics(metrics=row, step=step))
 
@@ -155,115 +157,176 @@ def _is_scalar(value: object) -> bool:
     return value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Number | str | None)
 
 
-def _computed(row: dict[str, Any]) -> dict[str, Any]:
-    keys = [key for key, value in row.items() if can_wait(value)]
-    return {**row, **dict(zip(keys, snapshot.computed([row[key] for key in keys]), strict=True))}
+def _all_ranks_log(job: Job, row: Values) -> bool:
+    """Whether every rank is known to log these keys. For all ranks of a host, it turns true at the same call."""
+    keys = ascii(sorted(map(str, row)))
+    name = job, thread_key(), keys
+    if thread_rank() and (name in _fabric_calls or len(_fabric_calls) < _MOST_COUNTED):
+        _fabric_calls[name] += 1
+        if _fabric_calls[name] == 1:
+            job.note_did("log", keys)
+        elif _fabric_calls[name] == _DECIDING_CALL:
+            api.wait_for_device()
+            _is_logged_by_all[name] = job.all_ranks_did("log", keys)
+    return _is_logged_by_all.get(name, False)
 
 
-def _want_numbers(loggers: list[Any]) -> list[Any]:
-    return [logger for logger in loggers if not (ours([logger]) and logger._takes_tensors())]
+def _computed(row: Values) -> Values:
+    """Return the same values with none pending. It starts the graph that a read would, and does not wait for it."""
+    clones = {key: value.detach().clone() for key, value in row.items() if api.is_pending(value)}
+    api.compute(clones.values())
+    return row | clones
 
 
-def _may_defer(loggers: list[Any]) -> bool:
-    if not _defers(loggers):
+# Loggers that take only plain numbers
+
+
+def _wants_numbers(logger: Any) -> bool:
+    return not (is_ours(logger) and logger._takes_tensors())
+
+
+def _may_defer(loggers: Sequence["Logger"]) -> bool:
+    """Whether these loggers can all get their rows late. If so, their direct calls are kept in order from now on."""
+    others = list(filter(_wants_numbers, loggers))
+    # With `per_core`, a subclass's own values would be gone by then.
+    if not _defers(loggers) or any(session.options.per_core for session in sessions_of(others)):
         return False
-    if not (others := _want_numbers(loggers)):
-        return True
-    if any(logger._session.plan.options.per_core for logger in ours(others)):  # their own values would be gone by then
-        return False
-    return all(
-        patches.OTHER_LOG.wrap_in_class(logger, _other_log)
-        and patches.OTHER_SAVE.wrap_in_class(logger, _after_waiting_calls)
-        and patches.OTHER_FINALIZE.wrap_in_class(logger, _after_waiting_calls)
-        for logger in others
-    )
+    for logger in others:
+        for name, replacement in _LOGGER_METHODS.items():
+            if not inspect.isfunction(inspect.getattr_static(logger, name, None)) or name in vars(logger):
+                return False  # a call would not go through its class
+            of_this_rank().wrap_method(type(logger), name, replacement)
+    return True
 
 
-def _log_deferred(loggers: list[Any], row: dict[str, Any], log: Callable[[Any, dict[str, Any]], None]) -> None:
-    def log_to_others(numbers: dict[str, Any]) -> None:
+def _log_deferred(loggers: Sequence["Logger"], row: Values, log: Callable[["Logger", Values], None]) -> None:
+    others = list(filter(_wants_numbers, loggers))
+
+    def log_to_others(numbers: Values) -> None:
         for logger in others:
             log(logger, numbers)
 
-    if others := _want_numbers(loggers):
-        if not cores.is_only_core():
-            row = _computed(row)  # one core alone may call their `save`, and must not have to run a graph for it
-        numbers = Numbers(row)
-        numbers.read_later("loggers", is_wanted=True)
-    for logger in loggers:
-        if not any(logger is other for other in others):
-            log(logger, row)
+    if others and not is_only_rank():
+        row = _computed(row)  # one rank alone may call their `save`, and must not have to run a graph for it
+    for logger in itertools.filterfalse(_wants_numbers, loggers):
+        log(logger, row)
     if others:
-        relay.of_this_core().add(relay.WaitingCall(log_to_others, numbers, bool(ours(others))))
+        of_this_rank().call_later(row, log_to_others, any(map(is_ours, others)))
 
 
-def _other_log(original: Any, logger: Any, *args: Any, **kwargs: Any) -> Any:
-    """Queue a direct call behind the deferred ones. ``LearningRateMonitor`` makes one at each step."""
-    metrics = args[0] if args else kwargs.get("metrics")
-    is_plain = isinstance(metrics, dict) and PLAIN.issuperset(map(type, metrics.values()))
-    if not is_plain or not relay.of_this_core().is_waiting():
+def _log_in_turn(original: Callable[..., object], logger: "Logger", *args: object, **kwargs: object) -> object:
+    """Queue a direct call, which would overtake the rows that are being read. ``LearningRateMonitor`` makes them."""
+    call = {"args": args, "kwargs": kwargs}
+    if not of_this_rank().has_waiting_calls() or not PLAIN.issuperset(map(type, nested.leaves(call))):
         return _after_waiting_calls(original, logger, *args, **kwargs)
-
-    def call(row: dict[str, Any]) -> None:
-        if args:
-            original(logger, row, *args[1:], **kwargs)
-        else:
-            original(logger, **{**kwargs, "metrics": row})
-
-    return relay.of_this_core().add(relay.WaitingCall(call, Numbers(metrics or {}), bool(ours([logger]))))
+    of_this_rank().call_later(call, lambda call: original(logger, *call["args"], **call["kwargs"]), is_ours(logger))
+    return None
 
 
-def _after_waiting_calls(original: Any, *args: Any, **kwargs: Any) -> Any:
-    relay.of_this_core().deliver(wait=True)
+def _after_waiting_calls(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+    """Make a call that would miss the rows that are being read."""
+    of_this_rank().make_calls()
     return original(*args, **kwargs)
+
+
+#: Patches on the class of each other logger beside ours, and of a subclass of ours. They stay until the rank leaves.
+_LOGGER_METHODS: dict[str, Callable[..., object]] = {
+    "log_metrics": _log_in_turn,
+    "save": _after_waiting_calls,
+    "finalize": _after_waiting_calls,
+}
 
 
 # The progress bar
 
 
-def _defers_bar(connector: Any) -> bool:
-    return lightning_metrics.is_in_epoch(connector) and _defers(connector.trainer.loggers)
+class _EpochMetrics(NamedTuple):
+    """The progress bar's metrics in one epoch."""
+
+    #: The newest values that have been read.
+    read: Values
+    #: For each set of keys, the last row that has them.
+    last: dict[object, LazyRow]
 
 
-def _bar_read(original: Any, value: Any) -> Any:
-    return value if thread.bar_values is _BarValues.STAY_TENSORS else original(value)
+#: The threads in which Lightning leaves the bar's tensors unread for now.
+_keeping_tensors: set[int] = set()
+_bars: weakref.WeakKeyDictionary[object, _EpochMetrics] = weakref.WeakKeyDictionary()
+_READ_OFTEN = "A progress bar's metric is read from the device several times a step."
 
 
-def _step_metrics(original: Any, connector: Any) -> dict[str, Any]:
-    """Gather a step's metrics without reading the bar's, which Lightning would do several times a step."""
-    if thread.bar_values is not _BarValues.UNDECIDED or not _defers_bar(connector):
-        return original(connector)
-    with thread.having("bar_values", _BarValues.STAY_TENSORS):
-        metrics = original(connector)
-    # Each key's first value is read at once, on every core, since a custom bar may count on having the key.
-    shown = lightning_metrics.shown(connector)
-    shown.update({key: value.item() for key, value in metrics["pbar"].items() if key not in shown})
-    return {**metrics, "pbar": {}}
+def _defers_bar(connector: "_LoggerConnector") -> bool:
+    return _is_in_epoch(connector) and _defers(connector.trainer.loggers)
 
 
-def _batch_end(original: Any, connector: Any) -> None:
-    original(connector)
+@bar_patches.wrap(TRAINERS, "trainer.connectors.logger_connector.result:convert_tensors_to_scalars", why=_READ_OFTEN)
+def _read_for_bar(original: Callable[[object], object], value: object) -> object:
+    return value if threading.get_ident() in _keeping_tensors else original(value)
+
+
+def _step_metrics(connector: Any) -> dict[str, Values]:
+    """Return what ``connector.metrics`` does within an epoch, but with tensors for the bar."""
+    try:
+        _keeping_tensors.add(threading.get_ident())
+        return connector.trainer._results.metrics(on_step=True)
+    finally:
+        _keeping_tensors.discard(threading.get_ident())
+
+
+@bar_patches.wrap(TRAINERS, _CONNECTOR + "metrics", why=_READ_OFTEN)
+def _gather_metrics(original: Callable[..., dict[str, Values]], connector: "_LoggerConnector") -> dict[str, Values]:
+    """Gather a step's metrics without reading the bar's."""
     if not _defers_bar(connector):
-        return
-    with thread.having("bar_values", _BarValues.STAY_TENSORS):
-        tensors = connector.metrics["pbar"]
-    if tensors:
-        is_shown = getattr(bar := connector.trainer.progress_bar_callback, "is_enabled", bar is not None)
-        numbers = Numbers(tensors)
-        _bars.setdefault(connector, Bar()).add(numbers, is_shown)
-        numbers.read_later("bar", is_wanted=is_shown)
-
-
-def _bar_metrics(original: Any, connector: Any) -> dict[str, Any]:
-    """Give a bar the values that have been read, and any other caller this step's, as it gets without us."""
-    if (bar := _bars.get(connector)) is not None:
-        lightning_metrics.shown(connector).update(bar.arrived())
-    is_for_bar = lightning_metrics.is_called_by(connector.trainer.progress_bar_callback)
-    with thread.having("bar_values", _BarValues.UNDECIDED if is_for_bar else _BarValues.READ_NOW):
         return original(connector)
+    metrics = _step_metrics(connector)
+    # Each key's first value is read at once, on every rank, since a custom bar may count on having the key.
+    shown = connector._progress_bar_metrics
+    shown.update({key: value.item() for key, value in metrics["pbar"].items() if key not in shown})
+    return metrics | {"pbar": {}}
 
 
-def _epoch_end(original: Any, connector: Any) -> None:
-    if (bar := _bars.pop(connector, None)) is not None:
-        lightning_metrics.shown(connector).update(bar.last())
-    relay.of_this_core().deliver(wait=True)
+@bar_patches.wrap(TRAINERS, _CONNECTOR + "on_batch_end", why="No hook runs after a step's last call of self.log.")
+def _end_batch(original: Callable[..., None], connector: "_LoggerConnector") -> None:
+    """Have the step's values read later. A rank that shows no bar reads only as the epoch ends."""
+    original(connector)
+    tensors = _defers_bar(connector) and _step_metrics(connector)["pbar"]
+    if tensors:
+        row = LazyRow(tensors)
+        bar = connector.trainer.progress_bar_callback
+        read, last = _bars.setdefault(connector, _EpochMetrics({}, {}))
+        last.pop(tuple(tensors), None)  # so that the newest comes last
+        last[tuple(tensors)] = row
+        is_shown = getattr(bar, "is_enabled", bar is not None)
+        show = (lambda: read.update(row.get())) if is_shown else None
+        of_this_rank().hold(row.snapshot, "bar", row.pending_keys, show)
+
+
+@bar_patches.wrap(
+    TRAINERS,
+    _CONNECTOR + "progress_bar_metrics",
+    why="The bar can do with a value that is a step old, and other callers cannot.",
+)
+def _bar_metrics(original: Callable[..., Values], connector: "_LoggerConnector") -> Values:
+    """Give the bar the values that have been read, and any other caller this step's, as it gets without us."""
+    trainer = connector.trainer
+    shown = connector._progress_bar_metrics
+    if connector in _bars:
+        shown.update(_bars[connector].read)
+    bar = trainer.progress_bar_callback
+    callers = itertools.islice(frames.outwards(), 8)
+    is_for_bar = any(frame.f_code.co_name == "get_metrics" and frame.f_locals.get("self") is bar for frame in callers)
+    if not is_for_bar and trainer._results and _defers_bar(connector):
+        shown.update(trainer._results.metrics(on_step=True)["pbar"])
+    return original(connector)
+
+
+@bar_patches.wrap(
+    TRAINERS, _CONNECTOR + "epoch_end_reached", why="No hook runs before the bar shows an epoch's last values."
+)
+def _end_epoch(original: Callable[..., None], connector: "_LoggerConnector") -> None:
+    """Read each key's last value. Every rank does, since that may still be pending."""
+    if connector in _bars:
+        for row in _bars.pop(connector).last.values():
+            connector._progress_bar_metrics.update(row.get())
+    of_this_rank().make_calls()
     original(connector)

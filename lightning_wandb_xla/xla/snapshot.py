@@ -35,7 +35,8 @@ class Snapshot:
         self.is_lost = False
         #: For the index of each pending tensor, a call that gives the original.
         self.pending: dict[int, Callable[[], Tensor | None]] = {}
-        self._devices, self._size = {tensor.device for tensor in tensors}, len(tensors)
+        self._devices = {tensor.device for tensor in tensors}
+        self._size = len(tensors)
         # Each value is in one of these four.
         self._clones: dict[int, Tensor] = {}
         self._in_sync: dict[int, Tensor] = {}
@@ -120,13 +121,15 @@ class Snapshot:
         tensors = list(filter(api.is_pending, tensors))
         if tensors:
             api.compute(tensors)
-            self._sources, self._has_other_inputs = tensors, bool(self.pending)
+            self._sources = tensors
+            self._has_other_inputs = bool(self.pending)
 
     def read(self) -> None:
         """Wait for the values. It runs no graph that the other ranks will not run too, and none with a collective."""
         with self._computing:
             self.stop_borrowing()
-            packs, found = list(self._packs), dict(self._on_host)
+            packs = list(self._packs)
+            found = dict(self._on_host)
         if not self.is_filled():
             self.wait_for_dispatch()
         if not self.is_filled():
@@ -150,7 +153,7 @@ class Snapshot:
 
     def is_among(self, tensors: Sequence[Tensor]) -> bool:
         """Whether a sync of these tensors alone computes every pending value."""
-        ids = {api.tensor_id(tensor) for tensor in tensors if tensor.is_xla}
+        ids = set(map(api.tensor_id, filter(api.is_on_xla, tensors)))
         return sum(api.tensor_id(one) in ids for one in self._unchanged().values()) == len(self.pending)
 
     def before_sync(self) -> None:

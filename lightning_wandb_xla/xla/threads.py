@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from lightning_utilities.core.rank_zero import rank_zero_only
 from torch import nn
 
-from lightning_wandb_xla import rank as ranks
+from lightning_wandb_xla.rank import SINGLE_RANK, is_helper_process, seen_threads, thread_rank
 from lightning_wandb_xla.util import threads, xla
 from lightning_wandb_xla.util.patch import FABRICS, TRAINERS, Patches
 
@@ -24,13 +24,14 @@ if TYPE_CHECKING:
 patches = Patches()
 #: For a process that has several ranks.
 sibling_patches = Patches()
-_lock, _forking = threads.new_lock(), threads.new_lock()
+_lock = threads.new_lock()
+_forking = threads.new_lock()
 
 
 def bind() -> None:
     """Make ``rank_zero_only.rank`` follow the caller, if that is a PJRT thread. Elsewhere Lightning's own is right."""
-    rank = ranks.thread_rank()
-    if rank is None or ranks.is_helper_process():
+    rank = thread_rank()
+    if rank is None or is_helper_process():
         return
     patches.apply()
     if xla.runtime().addressable_device_count() > 1:
@@ -48,8 +49,8 @@ class ThreadRank:
 
     def __index__(self) -> int:
         """A thread that has no rank, since it was started before we came, gets the process's lowest."""
-        rank = ranks.thread_rank()
-        return min(ranks.seen_threads, default=0) if rank is None else rank.global_rank
+        rank = thread_rank()
+        return min(seen_threads, default=0) if rank is None else rank.global_rank
 
     __int__ = __index__
 
@@ -58,21 +59,18 @@ class ThreadRank:
 
 
 def _forward(name: str, function: Callable[..., object]) -> None:
+    """Give ``ThreadRank`` a special method and its reflected form, which Python uses for arithmetic alone."""
     setattr(ThreadRank, f"__{name}__", lambda self, *args: function(int(self), *args))
-
-
-def _forward_operator(name: str) -> None:
-    function = getattr(operator, f"__{name}__")
-    _forward(name, function)
-    _forward(f"r{name}", lambda rank, other: function(other, rank))
+    setattr(ThreadRank, f"__r{name}__", lambda self, other: function(other, int(self)))
 
 
 for _function in (bool, float, hash, str, repr, format, abs):
     _forward(_function.__name__, _function)
-for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg"):
-    _forward(_name, getattr(operator, _name))
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor"):
-    _forward_operator(_name)
+for _name in (
+    *("eq", "ne", "lt", "le", "gt", "ge", "neg"),
+    *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor"),
+):
+    _forward(_name, getattr(operator, f"__{_name}__"))
 
 _OVERWRITES = "Each PJRT thread overwrites its sibling's rank."
 _NEVER_RAN = "The main process asks a strategy that never ran, and gets any core's results."
@@ -88,7 +86,7 @@ def _absorb_rank(original: Callable[..., object], *args: object, **kwargs: objec
 @patches.wrap(TRAINERS + FABRICS, "strategies.xla:XLAStrategy.local_rank", why=_NEVER_RAN)
 @patches.wrap(FABRICS, "strategies.xla_fsdp:XLAFSDPStrategy.local_rank", why=_NEVER_RAN)
 def _local_rank(original: Callable[[object], int], strategy: object) -> int:
-    rank = ranks.thread_rank()
+    rank = thread_rank()
     return original(strategy) if rank is None else rank.local_rank
 
 
@@ -99,7 +97,7 @@ def _local_rank(original: Callable[[object], int], strategy: object) -> int:
 )
 def _collect_results(original: Callable[..., object], launcher: object, trainer: "Trainer", results: object) -> object:
     """Hand back the results of the host's first rank, from its own copy of the Trainer."""
-    if (ranks.thread_rank() or ranks.SINGLE_RANK).local_rank:
+    if (thread_rank() or SINGLE_RANK).local_rank:
         return None
     return original(trainer.strategy.launcher, trainer, results)
 
@@ -149,7 +147,7 @@ _owners: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
 def claim(model: nn.Module) -> None:
     """Refuse a model object that two PJRT threads share. XLA fails on that at random, and never says why."""
-    rank = ranks.thread_rank()
+    rank = thread_rank()
     if rank is None:
         return
     with _lock:
