@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 PYTEST_ARGS ?=
+MARKS ?= not slow and not release
+# Many tests wait for another process, so two cores have room for three.
+WORKERS ?= 3
 
 # Nothing that runs here may reach beyond loopback, or look for a real TPU.
 export WANDB_MODE := offline
@@ -11,7 +14,7 @@ export TPU_SKIP_MDS_QUERY := 1
 export TPU_ACCELERATOR_TYPE := v3-8
 export PJRT_DEVICE := CPU
 
-.PHONY: demo test test-slow lint bench soak test-matrix
+.PHONY: demo test test-slow test-release lint bench soak test-matrix
 
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
@@ -33,13 +36,16 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --require-xla
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --require-xla
 
 test: lint
-	$(PYTEST) -m "not slow" $(PYTEST_ARGS)
+	$(PYTEST) -m "$(MARKS)" $(PYTEST_ARGS)
 
 test-slow: $(VENV)/installed
 	$(PYTEST) -m slow $(PYTEST_ARGS)
+
+test-release: $(VENV)/installed
+	$(PYTEST) -m release $(PYTEST_ARGS)
 
 bench: $(VENV)/installed
 	$(BIN)/python benchmarks/run.py --chart docs/performance.png

@@ -42,7 +42,7 @@ def test_the_examples_run(tmp_path):
 @pytest.mark.xla
 @pytest.mark.slow
 def test_the_demo(tmp_path):
-    Job(tmp_path, ROOT / "examples/train.py", layout="v3-8").wait()
+    Job(tmp_path, ROOT / "examples/train.py", layout="v3-8", cold=True).wait()
     output = Job(tmp_path, ROOT / "examples/show_run.py", ".", "--picture", "demo.png").wait().output
     assert "Runs: 1" in output and "24 rows for 24 steps" in output and "wandb sync" in output
     assert re.findall(r"core (\d)", output) == list("01234567") and (tmp_path / "demo.png").stat().st_size > 10_000

@@ -9,7 +9,7 @@ from jupyter_client.manager import start_new_kernel
 
 from lightning_wandb_xla.testing import read_runs
 
-pytestmark = [pytest.mark.xla, pytest.mark.slow]
+pytestmark = [pytest.mark.xla, pytest.mark.release]
 PAUSE = """
 import pathlib, threading
 def pause(self, batch, index):

@@ -39,7 +39,7 @@ def test_the_page_links_every_script_and_quotes_it_truly():
     assert len(sections) == 10
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_hydra(tmp_path):
     runs = by_name(cook(tmp_path, "with_hydra.py", "--multirun", "lr=0.01,0.1").runs)
     for number, (run, lr) in enumerate(zip(runs, (0.01, 0.1), strict=True)):
@@ -47,7 +47,7 @@ def test_hydra(tmp_path):
         assert steps(run) == list(range(6)) and run.path.match(f"multirun/*/*/{number}/wandb/*")
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_optuna(tmp_path):
     job = cook(tmp_path, "with_optuna.py")
     assert "Trial 1 pruned" in job.output
@@ -58,7 +58,7 @@ def test_optuna(tmp_path):
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_sweep_with_folds(tmp_path, server):
     cook(tmp_path, "sweep_with_folds.py", env=server.env)
     trials = [run for run in server.runs if run.job_type == "trial"]
@@ -72,7 +72,7 @@ def test_a_sweep_with_folds(tmp_path, server):
     assert [(run.project, run.exit_code) for run in server.runs] == [("recipes", 0)] * 6
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_k_fold(tmp_path):
     runs = by_name(cook(tmp_path, "k_fold.py").runs)
     mean = pytest.approx(sum(run.summary["val/loss"] for run in runs) / 3)
@@ -81,28 +81,28 @@ def test_k_fold(tmp_path):
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_hugging_face_in_lightning(tmp_path):
     run = cook(tmp_path, "hugging_face_in_lightning.py", env=HUGGING_FACE).run()
     assert (steps(run), run.config["n_embd"], run.exit_code) == ([0, 1, 2, 3], 8, 0)
     assert steps(run, "gradients/model.transformer.wte.weight") == [1, 3]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_hugging_face_trainer(tmp_path):
     run = cook(tmp_path, "hugging_face_trainer.py", env=HUGGING_FACE).run()
     assert steps(run, axis="train/global_step") == [1, 2, 3, 4]
     assert (run.name, run.config["n_embd"], run.summary["examples"], run.exit_code) == ("tiny-gpt", 8, 16, 0)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.xla
 def test_torchmetrics_on_xla(tmp_path):
     job = Job(tmp_path, RECIPES / "torchmetrics_on_xla.py", layout="2x2").wait()
     assert (job.run().summary["val/accuracy"], job.warnings) == (0.25, [])
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_fabric_with_fsdp2_resumes_on_two_nodes(tmp_path, server):
     for steps in (6, 8):
         jobs = two_nodes(tmp_path, RECIPES / "fabric_fsdp2.py", tmp_path / "saved", "--steps", steps, env=server.env)
@@ -116,7 +116,7 @@ def test_fabric_with_fsdp2_resumes_on_two_nodes(tmp_path, server):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_ray_tune(tmp_path):
     # Even with usage statistics off, Ray asks three clouds' metadata servers where it is, unless it finds this file.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
@@ -128,7 +128,7 @@ def test_ray_tune(tmp_path):
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_unit_testing(tmp_path):
     (tmp_path / "pytest.ini").touch()
     options = ["-c", tmp_path / "pytest.ini", "-p", "no:cacheprovider", "--basetemp", tmp_path / "temporary"]

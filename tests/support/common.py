@@ -10,8 +10,9 @@ import torch
 from lightning_utilities.core.imports import RequirementCache, package_available
 from torch.utils.data import DataLoader, TensorDataset
 
-# A job is mostly imports. torchmetrics would spend a fifth of it on two libraries that a user need not have.
-_UNUSED, _installed, _found = ("scipy", "matplotlib"), RequirementCache.__bool__, package_available
+# A job is mostly imports. torchmetrics would spend a third of it on libraries that a user need not have.
+_UNUSED = ("scipy", "matplotlib", "transformers>=4.4.0")
+_installed, _found = RequirementCache.__bool__, package_available
 with (
     mock.patch.object(RequirementCache, "__bool__", lambda one: one.requirement not in _UNUSED and _installed(one)),
     mock.patch("lightning_utilities.core.imports.package_available", lambda name: name not in _UNUSED and _found(name)),

@@ -25,10 +25,23 @@ ROOT = Path(__file__).parents[2]
 FOLDERS = sorted({file.parent for file in ROOT.glob("tests/*/*.py")})
 STEP = "trainer/global_step"
 
-_PYTHON = {"PYTHONUNBUFFERED": "1", "PYTHONPATH": os.pathsep.join(map(str, FOLDERS))}
+_PYTHON = {
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONPATH": os.pathsep.join(map(str, FOLDERS)),
+    "PYTHONDONTWRITEBYTECODE": "",  # or each process of each job would compile our package again
+}
+#: Compiling takes half of an emulated job's time, and its graphs are tiny. A cold job has the compiler's defaults.
+_QUICK_COMPILER = {
+    "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    " --xla_cpu_parallel_codegen_split_count=1 --xla_cpu_use_fusion_emitters=false"
+}
+#: The starts of the variables that no library reads as it is imported, or that ``warm.renew`` applies again.
+_READ_LATER = ("WANDB_", "JOB_", "PATH", "TMPDIR", "MASTER_", "SLURM_", "OMPI_", "JSM_", "LSB_", "TORCHELASTIC_")
+_READ_LATER += ("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "USE_TORCH_XLA")
+_TORCHRUN = ["-m", "torch.distributed.run"]
 # The environment is copied now, before any test has changed it.
-_PLAIN_SERVER = warm.Server(warm.LIBRARIES, os.environ | _PYTHON)
-_XLA_SERVER = warm.Server(warm.LIBRARIES + warm.XLA_LIBRARIES, os.environ | _PYTHON)
+_PLAIN_SERVER = warm.Server(warm.LIBRARIES, os.environ | _PYTHON | _QUICK_COMPILER)
+_XLA_SERVER = warm.Server(warm.LIBRARIES + warm.XLA_LIBRARIES, os.environ | _PYTHON | _QUICK_COMPILER)
 
 
 def xla(*values, id=None, slow=False):
@@ -55,19 +68,22 @@ def until(condition, seconds=120):
     return result
 
 
-def _needs_own_imports(script, env):
+def _needs_own_imports(prefix, script, env):
     """Whether the job could tell that its libraries were imported before it began."""
-    if any(not name.startswith(("WANDB_", "JOB_")) for name in env):  # ranks and XLA's switches are read at import
+    if prefix and list(prefix[:2]) != _TORCHRUN:
         return True
-    return os.path.isfile(script) and "sys.modules" in Path(script).read_text()
+    if any(not name.startswith(_READ_LATER) for name in env):  # such as XLA's switches
+        return True
+    return os.path.isfile(script) and bool(re.search(r"sys\.modules(?!\[)", Path(script).read_text()))
 
 
 class Job:
     """A running script. Its output goes to a file, since an orphaned wandb service would hold a pipe open.
 
     It is forked from a process that has imported torch, Lightning and wandb, and torch-xla if there is a ``layout``.
-    It gets a new interpreter if it has ``cold=True``, a ``prefix``, a name in ``env`` other than ``WANDB_*`` and
-    ``JOB_*``, or a script that mentions ``sys.modules``.
+    So are the ranks and workers that it starts. They all get new interpreters if it has ``cold=True``, a ``prefix``
+    other than torchrun, a name in ``env`` that is not in ``_READ_LATER``, or a script that searches ``sys.modules``.
+    ``COLD_JOBS=1`` in pytest's environment does that for every job, to tell a fault of the forking from a real one.
     """
 
     started = []
@@ -80,9 +96,9 @@ class Job:
         self._log.touch()
         if str(script).endswith(".py"):
             script = script if os.path.isabs(script) else script_named(script)
-        elif not layout:  # an option of the interpreter's, such as -c
+        elif not layout and not prefix:  # an option of the interpreter's, such as -c
             cold = True
-        cold = cold or prefix or _needs_own_imports(script, env or {})
+        cold = cold or os.environ.get("COLD_JOBS") or _needs_own_imports(prefix, script, env or {})
         if layout:
             where = ["--layout", layout, "--hosts", hosts, "--first-core", first_core]
             prefix = ["-m", "lightning_wandb_xla", "emulate", *where]
@@ -94,7 +110,7 @@ class Job:
                 self.process = subprocess.Popen(command, cwd=self.folder, env=env, start_new_session=True, **streams)
         else:
             server = _XLA_SERVER if layout else _PLAIN_SERVER
-            self.process = warm.Forked(server, command, self.folder.absolute(), env, self._log)
+            self.process = warm.Forked(server, command, self.folder.absolute(), env | _QUICK_COMPILER, self._log)
         Job.started.append(self)
 
     def wait(self, code=0, seconds=240, swallows=()):
@@ -163,13 +179,14 @@ def without_times(history):
     return [{key: value for key, value in row.items() if key not in ("_timestamp", "_runtime")} for row in history]
 
 
-def two_nodes(folder, script, *args, ranks=1, env=None):
+def two_nodes(folder, script, *args, ranks=1, env=None, cold=False):
     """Start the script under real torchrun on two nodes, with so many ``ranks`` each. They share no folder."""
     port, jobs = free_port(), []
     for node in range(2):
-        torchrun = ["-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}", f"--nproc-per-node={ranks}"]
+        torchrun = [*_TORCHRUN, "--nnodes=2", f"--node-rank={node}", f"--nproc-per-node={ranks}"]
         torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
         own = tempfile.mkdtemp(prefix="node")  # a socket's path has to be short
         atexit.register(shutil.rmtree, own, ignore_errors=True)
-        jobs.append(Job(Path(folder, str(node)), script, *args, prefix=torchrun, env={**(env or {}), "TMPDIR": own}))
+        variables = {**(env or {}), "TMPDIR": own}
+        jobs.append(Job(Path(folder, str(node)), script, *args, prefix=torchrun, env=variables, cold=cold))
     return jobs

@@ -1,11 +1,18 @@
 """Imports take most of a job's time, so a server makes them once and forks each job.
 
 The server imports nothing of ours, and never starts the XLA runtime. It ends, with its jobs, when its owner does.
+
+A job starts interpreters too: torchrun's ranks, Lightning's ``ddp`` ranks, spawned workers and a pod's hosts. On Linux
+these are forked from a ``Spare``, a copy of the job that was made before it ran anything. So they inherit nothing of
+the script's, and they are still the job's own children, which it can signal and wait for.
 """
 
+import _posixsubprocess
 import builtins
 import contextlib
 import ctypes
+import fcntl
+import functools
 import gc
 import importlib
 import multiprocessing
@@ -20,17 +27,22 @@ import time
 import types
 from importlib.machinery import SourceFileLoader
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle, send_handle
+from pathlib import Path
 
-LIBRARIES = ["torch", "torch._dynamo", "lightning", "wandb"]  # the first optimizer would import torch._dynamo
+# The first optimizer would import torch._dynamo, and the first fit jsonargparse.
+LIBRARIES = ["torch", "torch._dynamo", "lightning", "wandb", "jsonargparse"]
 XLA_LIBRARIES = ["torch_xla", "torch_xla.distributed.parallel_loader", "torch_xla.distributed.xla_multiprocessing"]
 ID = "JOB_ID"  # 32 characters in the environment, which mark a job and all its descendants
+NO_ID = "0" * 32
+PR_SET_CHILD_SUBREAPER = 36
 
 
 class Server:
     """The owner's end. The process starts with the first job. Threads may share it."""
 
     def __init__(self, libraries, env):
-        self._libraries, self._env = libraries, {**env, ID: "0" * 32}
+        self._libraries, self._env = libraries, {**env, ID: NO_ID}
         self._lock, self._process, self._asked = threading.Lock(), None, 0
 
     def _start(self):
@@ -119,17 +131,167 @@ def serve(connection):
     os._exit(0)
 
 
-def show_id(value):
-    """Other processes see the environment that this one started with, so overwrite the server's id in place."""
+class Spare:
+    """Stands in for ``fork_exec``, with which both ``subprocess`` and ``multiprocessing`` start a program."""
+
+    def __init__(self, connection, job):
+        self._connection, self._lock, self._owner = connection, threading.Lock(), os.getpid()
+        self._fork_exec, self._settings = _posixsubprocess.fork_exec, python_settings(job["env"])
+        self._scripts = {os.path.abspath(word) for word in job["command"] if word.endswith(".py")}
+        os.register_at_fork(after_in_child=connection.close)  # the spare ends when its owner does
+        _posixsubprocess.fork_exec = subprocess._fork_exec = self.fork_exec
+
+    def _can_run(self, command, env):
+        """Any other program, such as our watchdog, might not import the libraries at all."""
+        if os.getpid() != self._owner or command[0] != sys.executable or python_settings(env) != self._settings:
+            return False
+        first, *rest = without_flags(command)
+        if first == "-c":
+            return rest[1:] == ["--multiprocessing-fork"]
+        if first == "-m":
+            return rest[0] == "lightning_wandb_xla"
+        return os.path.abspath(first) in self._scripts
+
+    def fork_exec(self, *arguments):
+        words, _, _, kept, cwd, variables, stdin, _, _, stdout, _, stderr, _, failures, _, leads, *others = arguments
+        command = list(map(os.fsdecode, words))
+        env = dict(os.environ if variables is None else (os.fsdecode(one).split("=", 1) for one in variables))
+        has_preexec_fn = any(map(callable, others))
+        if has_preexec_fn or not self._can_run(command, env):
+            return self._fork_exec(*arguments)
+        files = {number: number if given == -1 else given for number, given in enumerate((stdin, stdout, stderr))}
+        files |= {number: number for number in kept if number != failures}
+        child = {
+            "command": command,
+            "cwd": os.path.abspath(cwd or "."),
+            "env": env,
+            "files": list(files),
+            "group": None if leads else os.getpgrp(),
+            "parent": os.getpid(),
+            "blocked": signal.pthread_sigmask(signal.SIG_BLOCK, []),
+            "ignored": [number for number in signal.valid_signals() if signal.getsignal(number) == signal.SIG_IGN],
+        }
+        with self._lock, adopting_orphans():
+            self._connection.send(child)
+            for descriptor in files.values():
+                send_handle(self._connection, descriptor, None)
+            return self._connection.recv()
+
+
+def python_settings(env):
+    return {name: value for name, value in env.items() if name.startswith("PYTHON")}
+
+
+def without_flags(command):
+    """What follows the interpreter. The environment already says what the two flags would."""
+    words = command[1:]
+    while words[0] in ("-u", "-B"):
+        words = words[1:]
+    return words
+
+
+@contextlib.contextmanager
+def adopting_orphans():
+    prctl = ctypes.CDLL(None).prctl
+    prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    try:
+        yield
+    finally:
+        prctl(PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
+
+
+def keep_a_spare(job):
+    """Returns what this process is to run: ``job``, or in a fork of the spare a child that the job has asked for."""
+    ours, theirs = multiprocessing.Pipe()
+    if os.fork():
+        theirs.close()
+        Spare(ours, job)
+        return job
+    ours.close()
+    show_id(NO_ID)
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # those for the job's group
+    with open(os.devnull, "r+") as nothing:
+        for number in (0, 1, 2):
+            os.dup2(nothing.fileno(), number)
+    for number in job.get("files", [])[3:]:  # or the other end of a pipe would not see the job end
+        os.close(number)
+    return keep_a_spare(serve_children(theirs))
+
+
+def serve_children(connection):
+    """Returns only in a fork. The process in between ends at once, so that the job adopts that fork."""
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            child = connection.recv()
+            files = {number: recv_handle(connection) for number in child["files"]}
+            reader, writer = multiprocessing.Pipe(duplex=False)
+            between = os.fork()
+            if between == 0:
+                if os.fork():
+                    os._exit(0)
+                take_place(child)
+                writer.send(os.getpid())
+                for end in (connection, reader, writer):
+                    end.close()
+                take_files(files)
+                while os.getppid() != child["parent"] and os.path.exists(f"/proc/{child['parent']}"):
+                    time.sleep(0.001)
+                take_signals(child["blocked"], child["ignored"])
+                return child
+            writer.close()
+            for descriptor in files.values():
+                os.close(descriptor)
+            os.waitpid(between, 0)
+            with reader:
+                connection.send(reader.recv())
+    os._exit(0)
+
+
+def take_place(child):
+    if child["group"] is None:
+        os.setsid()
+    else:
+        os.setpgid(0, child["group"])
+    show_id(child["env"].get(ID, NO_ID))
+    move_in(child["cwd"], child["env"])
+
+
+def take_files(files):
+    """Give each descriptor the number that it has in the parent. First move them all out of the way."""
+    above = max(*files, *files.values()) + 1
+    moved = {number: fcntl.fcntl(descriptor, fcntl.F_DUPFD, above) for number, descriptor in files.items()}
+    for descriptor in files.values():
+        os.close(descriptor)
+    for number, descriptor in moved.items():
+        os.dup2(descriptor, number)
+        os.close(descriptor)
+
+
+def take_signals(blocked, ignored):
+    for number in ignored:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
+@functools.cache
+def address_of_id():
     getenv = ctypes.CDLL(None).getenv
     getenv.restype = ctypes.c_void_p
-    ctypes.memmove(getenv(ID.encode()), value.encode(), 32)
+    return getenv(ID.encode())
 
 
-def move_in(cwd, env, log):
+def show_id(value):
+    """Other processes see the environment that this one started with, so overwrite the server's id in place."""
+    ctypes.memmove(address_of_id(), value.encode(), 32)
+
+
+def move_in(cwd, env):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
+
+
+def take_terminal(log):
     with open(log, "w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
@@ -146,19 +308,26 @@ def renew(folders):
     for folder in folders:
         folder.__init__()  # in place, since other modules have imported the object
     importlib.invalidate_caches()
+    ranks = sys.modules.get("lightning.fabric.utilities.rank_zero")
+    if ranks:  # Lightning reads the rank's variables as it is imported
+        ranks.rank_zero_only.rank = ranks._get_rank() or 0
 
 
 def run(command):
-    """Do what ``python script.py`` or ``python -m module`` does. Errors pass, for the interpreter to handle."""
+    """Do what ``python`` does with a script, ``-m`` or ``-c``. Errors pass, for the interpreter to handle."""
     main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType("__main__")
     main.__builtins__, sys.orig_argv = builtins, command
-    if command[1] == "-m":
-        sys.argv, sys.path[0] = ["-m", *command[3:]], os.getcwd()
-        runpy._run_module_as_main(command[2])  # run_module() would put our own __main__ back before the exit
+    first, *rest = without_flags(command)
+    if first == "-m":
+        sys.argv, sys.path[0] = ["-m", *rest[1:]], os.getcwd()
+        runpy._run_module_as_main(rest[0])  # run_module() would put our own __main__ back before the exit
+    elif first == "-c":
+        sys.argv, sys.path[0] = ["-c", *rest[1:]], ""
+        exec(rest[0], vars(main))
     else:
-        sys.argv, sys.path[0] = command[1:], os.path.dirname(os.path.realpath(command[1]))
-        main.__file__, main.__loader__ = command[1], SourceFileLoader("__main__", command[1])
-        exec(compile(main.__loader__.get_data(command[1]), command[1], "exec"), vars(main))
+        sys.argv, sys.path[0] = [first, *rest], os.path.dirname(os.path.realpath(first))
+        main.__file__, main.__loader__ = first, SourceFileLoader("__main__", first)
+        exec(compile(Path(first).read_bytes(), first, "exec"), vars(main))
 
 
 def main(descriptor, *libraries):
@@ -174,7 +343,10 @@ def main(descriptor, *libraries):
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(gc.get_objects()))
     gc.freeze()  # or a job's first collection would copy every page
     job = serve(Connection(int(descriptor)))
-    move_in(job["cwd"], job["env"] | set_by_imports, job["log"])
+    move_in(job["cwd"], job["env"] | set_by_imports)
+    take_terminal(job["log"])
+    if sys.platform == "linux":
+        job = keep_a_spare(job)
     renew(folders)
     run(job["command"])
 
