@@ -29,13 +29,12 @@ def main() -> int:
         from lightning_wandb_xla.testing import check as self_check
 
         return self_check.main(options.json, options.online)
-    from lightning_wandb_xla.testing.emulator import host as emulator
-    from lightning_wandb_xla.testing.emulator import launch, machine
+    from lightning_wandb_xla.testing.emulator import host, launch, machine
 
     try:
         settings = ("hosts", "slices", "first_core", "timeout", "device_time")
         tpu = machine.Machine.of(options.layout, **{name: getattr(options, name) for name in settings})
-        emulator.require_torch_xla()
+        host.require_torch_xla()
     except (ValueError, ModuleNotFoundError) as error:
         emulate.error(str(error))
     return launch.run(tpu, [options.script, *options.arguments], options.is_module, options.diagnose)

@@ -14,6 +14,33 @@ from lightning_wandb_xla.testing.reader import Run
 Json = dict[str, Any]
 _ENTITY = "tester"
 _HISTORY, _SUMMARY, _CONSOLE = "wandb-history.jsonl", "wandb-summary.json", "output.log"
+#: The fields of a ``Run``, and the server's names for them.
+_LABELS = {
+    "name": "displayName",
+    "project": "project",
+    "entity": "entity",
+    "group": "groupName",
+    "job_type": "jobType",
+    "notes": "notes",
+    "sweep": "sweep",
+    "tags": "tags",
+}
+_VIEWER = {
+    **dict.fromkeys(("id", "entity", "username", "name"), _ENTITY),
+    **dict.fromkeys(("teams", "apiKeys"), {"edges": []}),
+    "email": None,
+    "admin": False,
+    "deletedAt": None,
+    "flags": "{}",
+}
+_FIXED_ANSWERS: dict[str, Json] = {
+    **dict.fromkeys(("Viewer", "GetViewer", "GetDefaultEntity"), {"viewer": _VIEWER}),
+    "ServerFeaturesQuery": {"serverInfo": {"features": []}},
+    "InputFields": dict.fromkeys(("TypeInfo", "__type"), {"inputFields": []}),
+    "RunStoppedStatus": {"project": {"run": {"stopped": False}}},
+    "ArtifactType": {"project": None},
+    "CreateAgent": {"createAgent": {"agent": {"id": "agent"}}},
+}
 
 
 @dataclass
@@ -32,7 +59,7 @@ class _Stored:
 
 
 class Backend:
-    """A GraphQL operation is answered by the method of its name."""
+    """A GraphQL operation is answered by the method of its name, or else from ``_FIXED_ANSWERS``."""
 
     def __init__(self, url: str) -> None:
         self._url = url
@@ -50,7 +77,8 @@ class Backend:
         if path.endswith("/file_stream"):
             return self._stream(self._runs[path.split("/")[-2]], request)
         named = re.search(r"(?:query|mutation)\s+([A-Z]\w+)", request["query"])
-        operation: Any = getattr(self, named[1] if named else "Viewer", lambda variables: {})
+        name = named[1] if named else "Viewer"
+        operation = getattr(self, name, lambda variables: _FIXED_ANSWERS.get(name, {}))
         variables = request.get("variables") or {}
         return {"data": operation(variables.get("input", variables))}
 
@@ -58,8 +86,6 @@ class Backend:
         return [self._view(name, stored) for name, stored in self._runs.items()]
 
     def _view(self, name: str, stored: _Stored) -> Run:
-        names = {"name": "displayName", "project": "project", "entity": "entity", "group": "groupName"}
-        names |= {"job_type": "jobType", "notes": "notes", "sweep": "sweep", "tags": "tags"}
         config = json.loads(stored.fields.get("config", "{}"))
         return Run(
             id=name,
@@ -71,7 +97,7 @@ class Backend:
             artifacts=[one["view"] for one in self._artifacts.values() if one["runName"] == name and "view" in one],
             exit_code=stored.exit_code,
             preempted=stored.preempted,
-            **{ours: stored.fields[theirs] for ours, theirs in names.items() if theirs in stored.fields},
+            **{ours: stored.fields[theirs] for ours, theirs in _LABELS.items() if theirs in stored.fields},
         )
 
     def _stream(self, run: _Stored, request: Json) -> Json:
@@ -84,21 +110,6 @@ class Backend:
 
     def _slot(self, owner: str, name: str) -> Json:
         return {"name": name, "id": name, "uploadUrl": f"{self._url}/upload/{owner}/{name}", "uploadHeaders": []}
-
-    # The user and the server
-
-    def Viewer(self, variables: Json) -> Json:
-        names = dict.fromkeys(("id", "entity", "username", "name"), _ENTITY)
-        lists: Json = {"teams": {"edges": []}, "apiKeys": {"edges": []}}
-        return {"viewer": {**names, **lists, "email": None, "admin": False, "deletedAt": None, "flags": "{}"}}
-
-    GetViewer = GetDefaultEntity = Viewer
-
-    def ServerFeaturesQuery(self, variables: Json) -> Json:
-        return {"serverInfo": {"features": []}}
-
-    def InputFields(self, variables: Json) -> Json:
-        return dict.fromkeys(("TypeInfo", "__type"), {"inputFields": []})
 
     # Runs
 
@@ -129,16 +140,20 @@ class Backend:
         found = {name: fields.get(name) for name in ("displayName", "tags", "notes")}
         return {"project": {"run": {**found, "group": fields.get("groupName")}}}
 
-    def RunStoppedStatus(self, variables: Json) -> Json:
-        return {"project": {"run": {"stopped": False}}}
-
     def RunResumeStatus(self, variables: Json) -> Json:
-        if (run := self._runs.get(variables["name"])) is None:
+        run = self._runs.get(variables["name"])
+        if run is None:
             return {"model": {"bucket": None}}
         run.exit_code, run.preempted = None, False
-        tails = {"historyTail": json.dumps(run.lines(_HISTORY)[-1:]), "eventsTail": "[]", "eventsLineCount": 0}
-        rest = {"summaryMetrics": run.summary, "logLineCount": len(run.streams[_CONSOLE]), "wandbConfig": '{"t": 1}'}
-        return {"model": {"bucket": {**self._bucket(variables["name"]), **tails, **rest}}}
+        bucket = self._bucket(variables["name"]) | {
+            "historyTail": json.dumps(run.lines(_HISTORY)[-1:]),
+            "eventsTail": "[]",
+            "eventsLineCount": 0,
+            "summaryMetrics": run.summary,
+            "logLineCount": len(run.streams[_CONSOLE]),
+            "wandbConfig": '{"t": 1}',
+        }
+        return {"model": {"bucket": bucket}}
 
     def RewindRun(self, variables: Json) -> Json:
         run, metric = self._runs[variables["runName"]], variables["metricName"]
@@ -152,11 +167,9 @@ class Backend:
 
     # Artifacts
 
-    def ArtifactType(self, variables: Json) -> Json:
-        return {"project": None}
-
     def CreateArtifact(self, variables: Json) -> Json:
-        self._artifacts[id := f"artifact-{len(self._artifacts)}"] = variables
+        id = f"artifact-{len(self._artifacts)}"
+        self._artifacts[id] = variables
         return {"createArtifact": {"artifact": {"id": id, "state": "PENDING", "artifactSequence": {}}}}
 
     def _manifest(self, id: str) -> Json:
@@ -195,9 +208,6 @@ class Backend:
             self._trials.append({name: {"value": value} for name, value in zip(grid, values, strict=True)})
         project = {"id": "project", "name": variables.get("projectName"), "entity": {"id": "entity", "name": _ENTITY}}
         return {"upsertSweep": {"sweep": {"name": "sweep", "project": project}, "configValidationWarnings": []}}
-
-    def CreateAgent(self, variables: Json) -> Json:
-        return {"createAgent": {"agent": {"id": "agent"}}}
 
     def Heartbeat(self, variables: Json) -> Json:
         commands: list[Json] = [{"type": "exit"}]

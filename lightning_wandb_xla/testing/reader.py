@@ -4,12 +4,12 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
+from wandb.proto.wandb_internal_pb2 import ConfigItem, Record  # type: ignore[attr-defined]
 
 # The file is a LevelDB log: blocks of 32 KiB, which hold checksummed fragments of protobuf records.
 _MAGIC = b":W&B\xe1\xbe\x00"
@@ -44,8 +44,8 @@ class Run:
     #: The run's folder, if it was read from disk.
     path: Path | None = None
 
-    def series(self, key: str, axis: str = "trainer/global_step") -> list[tuple[Any, Any]]:
-        """The step and the value of each row that has ``key``, in the order in which they were logged.
+    def series(self, key: str, axis: str = "trainer/global_step") -> list[tuple[int | None, Any]]:
+        """Return the step and the value of each row that has ``key``, in the order in which they were logged.
 
         >>> Run(history=[{"loss": 0.5, "trainer/global_step": 0}, {"other": 1}]).series("loss")
         [(0, 0.5)]
@@ -54,20 +54,20 @@ class Run:
 
 
 def read_runs(folder: "str | os.PathLike[str]") -> list[Run]:
-    """Every run below ``folder``, in the order of their folders' names, which begin with the start time."""
+    """Return every run below ``folder``, in the order of their folders' names, which begin with the start time."""
     files = {file.resolve() for file in Path(folder).rglob("run-*.wandb")}
     return [_read(file) for file in sorted(files, key=lambda file: file.parent.name)]
 
 
 def read_run(path: "str | os.PathLike[str]") -> Run:
-    """The run in a ``.wandb`` file, or the only one below a folder. Of an open run, it gives what is on disk so far."""
+    """Return the run in a ``.wandb`` file, or the only one below a folder. Of an open run, it gives what is on disk."""
     runs = [_read(Path(path))] if os.path.isfile(path) else read_runs(path)
     if len(runs) != 1:
         raise ValueError(f"Expected one run in {path}, but found {len(runs)}. Name its own folder, or use read_runs().")
     return runs[0]
 
 
-def _records(file: Path) -> Iterator[Any]:
+def _records(file: Path) -> Iterator[Record]:
     data = file.read_bytes()
     if not _MAGIC.startswith(data[: len(_MAGIC)]):
         raise ValueError(f"{file} is not a .wandb file of a version that we know.")
@@ -90,8 +90,9 @@ def _records(file: Path) -> Iterator[Any]:
             record = b""
 
 
-def _apply(target: dict[str, Any], updates: Any, removals: Any = ()) -> dict[str, Any]:
-    for item, remove in [*((item, False) for item in updates), *((item, True) for item in removals)]:
+def _apply(target: dict[str, Any], items: Iterable[ConfigItem], remove: bool = False) -> dict[str, Any]:
+    """Set the items, or remove them. Those of a summary and of a row have the same fields as a config's."""
+    for item in items:
         *parents, leaf = item.nested_key or [item.key]
         node = target
         for key in parents:
@@ -120,16 +121,22 @@ def _read(file: Path) -> Run:
             run.history.append(_apply({}, body.item))
             _apply(run.summary, body.item)
         elif kind in ("config", "summary"):
-            _apply(getattr(run, kind), body.update, body.remove)
+            _apply(_apply(getattr(run, kind), body.update), body.remove, remove=True)
         elif kind in ("output", "output_raw"):
             *lines, unfinished[body.output_type] = (unfinished.get(body.output_type, "") + body.line).split("\n")
             run.console += lines
         elif kind == "files":
             run.files += [one.path for one in body.files if one.path not in run.files]
         elif kind == "artifact":
-            files = {entry.path: entry.ref or None for entry in body.manifest.contents}
-            facts = {"name": body.name, "type": body.type, "aliases": list(body.aliases), "files": files}
-            run.artifacts.append({**facts, "metadata": json.loads(body.metadata or "{}")})
+            run.artifacts.append(
+                {
+                    "name": body.name,
+                    "type": body.type,
+                    "aliases": list(body.aliases),
+                    "files": {entry.path: entry.ref or None for entry in body.manifest.contents},
+                    "metadata": json.loads(body.metadata or "{}"),
+                }
+            )
         elif kind == "exit" and run.exit_code is None:
             run.exit_code = body.exit_code
         elif kind == "preempting":

@@ -4,9 +4,8 @@ import gzip
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any
 
-from lightning_wandb_xla.testing.backend import Backend
+from lightning_wandb_xla.testing.backend import Backend, Json
 from lightning_wandb_xla.testing.reader import Run
 
 
@@ -21,8 +20,7 @@ class LocalServer:
         #: While true, every request is answered with 503.
         self.down = False
         self._lock = threading.Lock()
-        self._http = _Server(("127.0.0.1", 0), _Handler)
-        self._http.owner = self
+        self._http = _Server(self)
         self.url = f"http://127.0.0.1:{self._http.server_port}"
         self.env = {"WANDB_BASE_URL": self.url, "WANDB_API_KEY": "0" * 40, "WANDB_MODE": "online"}
         self._backend = Backend(self.url)
@@ -41,7 +39,7 @@ class LocalServer:
         with self._lock:
             return self._backend.runs()
 
-    def _answer(self, path: str, body: bytes) -> tuple[int, Any]:
+    def _answer(self, path: str, body: bytes) -> tuple[int, Json]:
         with self._lock:
             try:
                 return (503, {}) if self.down else (200, self._backend.handle(path, body))
@@ -50,9 +48,11 @@ class LocalServer:
 
 
 class _Server(ThreadingHTTPServer):
-    owner: LocalServer
+    def __init__(self, owner: LocalServer) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.owner = owner
 
-    def handle_error(self, *args: Any) -> None:
+    def handle_error(self, *args: object) -> None:
         """Say nothing, since tests kill their clients."""
 
 
@@ -63,12 +63,12 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _body(self) -> bytes:
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        while self.headers.get("Transfer-Encoding") == "chunked":
+        while self.headers["Transfer-Encoding"] == "chunked":
             size = int(self.rfile.readline(), 16)
             body += self.rfile.read(size + 2)[:size]
             if size == 0:
                 break
-        return gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body
+        return gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body
 
     def do_POST(self) -> None:
         status, answer = self.server.owner._answer(self.path, self._body())
@@ -81,5 +81,5 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_PUT = do_GET = do_POST
 
-    def log_message(self, *args: Any) -> None:
+    def log_message(self, *args: object) -> None:
         pass

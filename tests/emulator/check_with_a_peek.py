@@ -1,6 +1,6 @@
 """The job of ``check``, in which core 1 runs one graph alone. It holds no collective, so nothing else goes wrong."""
 
-from pathlib import Path
+import os
 
 import torch
 
@@ -13,4 +13,4 @@ def peek(self, batch, index):
 
 
 check_job.Model.on_train_batch_start = peek
-check_job.main("emulator", Path.cwd())
+check_job.train("emulator", os.getcwd())

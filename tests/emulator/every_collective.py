@@ -11,8 +11,6 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 from common import note
 
-from lightning_wandb_xla.testing.emulator import host_call
-
 ALL = torch.randint(1, 9, (4, 4, 8), generator=torch.Generator().manual_seed(0)).float()
 GROUPS = [[2, 0], [1, 3]]  # The order within a group matters.
 
@@ -124,6 +122,4 @@ def core(rank, suite):
 if __name__ == "__main__":
     os.environ["MASTER_PORT"] = os.environ.get("JOB_PORT", "")
     for suite in sys.argv[1:]:
-        if suite == "eager":
-            host_call._SYMBOLS = (*xla_host_call._SYMBOLS[:2], "renamed")
         torch_xla.launch(core, (suite,), start_method="fork")

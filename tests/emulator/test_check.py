@@ -33,7 +33,7 @@ def test_a_failure_exits_non_zero_and_shows_no_key(tmp_path, server):
 def test_a_graph_that_one_thread_runs_alone_is_found(tmp_path):
     Job(tmp_path, "check_with_a_peek.py", layout="1x2").wait()
     cores = [json.loads(file.read_text()) for file in sorted(tmp_path.glob("core-*"))]
-    found = check.judge(0, read_runs(tmp_path), cores, json.loads((tmp_path / "launcher").read_text()))
+    found = check.judge(0, read_runs(tmp_path), cores, json.loads((tmp_path / "main").read_text()))
     assert [name for name, held in found.items() if not held] == ["all cores run the same graphs in the training loop"]
     assert len(cores[1]["graphs"]) == len(cores[0]["graphs"]) + 1
 

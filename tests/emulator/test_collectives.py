@@ -3,13 +3,14 @@
 import re
 import socket
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from harness import ROOT, Job, free_port, script_named
 
-from lightning_wandb_xla.testing.collectives import Collective, CollectiveError
-from lightning_wandb_xla.testing.network import Absent, Network
+from lightning_wandb_xla.testing.emulator.collectives import Collective, CollectiveError
+from lightning_wandb_xla.testing.emulator.network import ExitNotice, Network, PeerGone
 
 READ = "Read the tensor on every core, or call torch_xla.sync() on every core before the read."
 CALL = "Every core must call the same collectives"
@@ -39,7 +40,6 @@ def assert_all_right(job, suite, count):
 def test_those_of_xla_model(tmp_path):
     job = Job(tmp_path, "every_collective.py", "lazy", layout="2x2", first_core=1).wait()
     assert_all_right(job, "lazy", 36)
-    assert "cannot call Python from a graph" not in job.output
 
 
 @pytest.mark.xla
@@ -52,10 +52,16 @@ def test_those_of_torch_distributed(tmp_path):
 
 
 @pytest.mark.xla
-def test_without_the_host_call_they_are_eager_and_say_so(tmp_path):
-    job = Job(tmp_path, "every_collective.py", "eager", layout="2x2").wait()
-    assert_all_right(job, "eager", 36)
-    assert job.output.count("has no symbol renamed. So collectives run at once") == 1
+def test_a_build_without_the_unexported_symbols_is_refused_with_the_cure(tmp_path):
+    script = tmp_path / "stripped.py"
+    script.write_text(
+        "from lightning_wandb_xla.testing.emulator import host, host_call\n"
+        "host_call._SYMBOLS = (*host_call._SYMBOLS[:2], 'renamed')\n"
+        "host.emulate('2x1')\n"
+    )
+    error = Job(tmp_path, script).wait(1).output.splitlines()[-1]
+    assert error.startswith("RuntimeError: The emulator cannot call Python from a graph")
+    assert "has no symbol renamed" in error and "pip install" in error
 
 
 @pytest.fixture(scope="module")
@@ -122,22 +128,35 @@ def address(tmp_path, monkeypatch):
     return "cores"
 
 
-def test_a_core_that_never_starts(address):
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_core_that_never_starts(address, tmp_path, rank):
     with pytest.raises(CollectiveError, match="Not all 2 cores had started after 0.01 s"):
-        Network(address, 1, 2, 0.01)
+        Network(address, rank, 2, 0.01)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_messages_larger_than_a_socket_holds_cross_and_precede_the_exit_notice(address):
+    def exchange(rank):
+        network = Network(address, rank, 3, 60)
+        received = network.exchange([0, 1, 2], bytes([rank]) * (4 << 20))
+        network.close(ExitNotice("returned"))
+        return received
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(exchange, range(3))) == [[bytes([rank]) * (4 << 20) for rank in range(3)]] * 3
 
 
 @pytest.mark.parametrize(("dies", "reason"), [(True, "its process has ended"), (False, "had not joined it after")])
 def test_a_core_that_dies_or_stays_away(address, dies, reason):
     with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(f"{address}-0")
+        listener.bind(f"{address}-0-1")
         listener.listen()
         network = Network(address, 1, 2, 9999 if dies else 0.01)
-        with listener.accept()[0] as other, pytest.raises(Absent) as caught:
+        with listener.accept()[0] as other, pytest.raises(PeerGone) as caught:
             if dies:
                 other.close()
             network.exchange([0, 1], "hello")
-    assert caught.value.ordinal == 0 and reason in caught.value.farewell.how
+    assert caught.value.rank == 0 and reason in caught.value.notice.how
 
 
 @pytest.mark.xla

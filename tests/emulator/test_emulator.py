@@ -6,8 +6,9 @@ import pytest
 import torch
 from harness import Job, free_port, script_named
 
-from lightning_wandb_xla.testing import device_time, emulate, torchrun
-from lightning_wandb_xla.testing.machine import Machine
+from lightning_wandb_xla.testing import emulate
+from lightning_wandb_xla.testing.emulator import device_time, machine
+from lightning_wandb_xla.testing.emulator.machine import Machine
 
 WEIGHTS = pytest.approx(common.sgd_by_hand(epochs=1)[0], abs=1e-5)
 pytestmark = pytest.mark.xla
@@ -40,7 +41,7 @@ def test_the_callback_alone_makes_any_logger_exact(job):
 
 
 def test_other_jobs_keep_lightnings_behaviour(job):
-    """It also fails once Lightning mends either fault, and the patch in ``upstream/lightning.py`` can go."""
+    """It also fails once Lightning mends either fault, and the patch for it can go."""
     notes = job.notes("untouched")
     assert {note["type"] for note in notes} == {"int"} and len({note["rank"] for note in notes}) == 4
     assert job.note("untouched launcher")["weights"] == [0, 0, 0, 0]
@@ -80,14 +81,16 @@ def test_a_read_waits_for_the_device_time_of_each_step(setups):
 
 def test_once_a_device_trains_only_a_sync_after_a_backward_pass_is_a_step(monkeypatch):
     calls, slept, clock = [], [], device_time.Clock(0)
-    monkeypatch.setattr(device_time.xla_events, "has_pending", lambda device: device == 0)
+    pending = types.SimpleNamespace(_check_device_tensor_need_materialization=lambda device: [device == "xla:0"])
+    monkeypatch.setattr(device_time.xla, "native", lambda: pending)
+    monkeypatch.setattr(device_time, "_seconds", 1000)
     monkeypatch.setattr(device_time.host_call, "call", lambda label, *call: calls.append(call[:2]))
     monkeypatch.setattr(device_time, "time", types.SimpleNamespace(monotonic=lambda: 5.0, sleep=slept.append))
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device: tensor)
     for _ in range(2):
-        clock.on_backward(1000)
+        clock.on_backward()
         for _ in range(2):
-            clock.before_sync(1000)
+            clock.before_sync()
             clock.after_sync()
     for sleep, step in calls:
         sleep(step, [])
@@ -138,4 +141,4 @@ def test_under_torchrun_the_layout_must_be_that_of_its_processes(monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     with pytest.raises(ValueError, match="Use the layout 4x1"):
-        torchrun.place(Machine.of("v3-8"))
+        machine.place(Machine.of("v3-8"))

@@ -1,15 +1,24 @@
-"""What each collective computes, for tensors on the host."""
+"""What each collective computes for tensors on the host, and how torch-xla's calls of them reach the emulator.
+
+The CPU's own collectives know one process only, so they abort or give wrong numbers. We replace the native functions
+and leave the Python above them as it is, with its checks, its bucketing and ``torch.distributed``'s ``xla`` backend.
+That backend's ``barrier`` does nothing, on a TPU too.
+"""
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.distributed import distributed_c10d
 
 from lightning_wandb_xla.testing.emulator.host_call import Spec
+from lightning_wandb_xla.util import threads, xla
 
+Groups = Sequence[Sequence[int]]
 _REDUCERS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
     "mul": torch.mul,
@@ -26,9 +35,9 @@ class CollectiveError(RuntimeError):
 
 @dataclasses.dataclass(frozen=True)
 class Collective:
-    """All that the cores must agree on.
+    """All that the ranks must agree on.
 
-    Each core takes its own part along ``split`` of every member's tensor. It then reduces those with ``op``, or joins
+    Each rank takes its own part along ``split`` of every member's tensor. It then reduces those with ``op``, or joins
     them along ``concat``. With ``pairs`` it takes its source's tensor instead.
     """
 
@@ -46,30 +55,31 @@ class Collective:
         cls,
         name: str,
         tensors: Sequence[Tensor],
-        ordinal: int,
-        world: int,
-        groups: Sequence[Sequence[int]] = (),
+        rank: int,
+        world_size: int,
+        groups: Groups = (),
         count: int | None = None,
         **settings: Any,
     ) -> "Collective":
         """Raises ValueError for a call that XLA would refuse."""
-        if (pairs := settings.get("pairs")) is not None:
+        pairs = settings.get("pairs")
+        if pairs is not None:
             if any(len(set(side)) < len(pairs) for side in zip(*pairs, strict=True)):
                 raise ValueError(f"In {name}, a core may be a source once and a target once, unlike in {pairs}.")
-            paired = sorted({core for pair in pairs for core in pair})
-            groups = [paired] if ordinal in paired else [paired, [ordinal]]
-        named = [core for group in groups for core in group]
-        if len(set(named)) < len(named) or not set(named) <= set(range(world)):
-            raise ValueError(f"{name} names a core twice, or one that is not among the {world}: {groups}.")
-        members = next((tuple(group) for group in groups or [range(world)] if ordinal in group), None)
+            paired = sorted(set().union(*pairs))
+            groups = [paired] if rank in paired else [paired, [rank]]
+        named = [member for group in groups for member in group]
+        if len(set(range(world_size)).intersection(named)) < len(named):
+            raise ValueError(f"{name} names a core twice, or one that is not among the {world_size}: {groups}.")
+        members = next((tuple(group) for group in groups or [range(world_size)] if rank in group), None)
         if members is None:
-            raise ValueError(f"Core {ordinal} called {name}, and is in none of its groups: {groups}.")
+            raise ValueError(f"Core {rank} called {name}, and is in none of its groups: {groups}.")
         if count not in (None, len(members)):
             raise ValueError(f"{name} was asked for {count} parts, and its group has {len(members)} cores.")
         return cls(name, members, tuple((tuple(one.shape), one.dtype) for one in tensors), **settings)
 
     def __post_init__(self) -> None:
-        if self.op is not None and self.op not in _REDUCERS:
+        if self.op not in (None, *_REDUCERS):
             raise ValueError(f"XLA has no reduction {self.op!r}. Use one of {', '.join(_REDUCERS)}.")
         for shape, dtype in self.inputs:
             if self.op in ("and", "or") and (dtype.is_floating_point or dtype.is_complex):
@@ -83,7 +93,7 @@ class Collective:
         tensors = [f"{str(dtype).removeprefix('torch.')}{list(shape)}" for shape, dtype in self.inputs]
         if len(tensors) > 4:
             tensors[3:] = [f"{len(tensors) - 3} more"]
-        return f"{self.name}({', '.join([self.op, *tensors] if self.op else tensors)})"
+        return f"{self.name}({', '.join(filter(None, [self.op, *tensors]))})"
 
     def outputs(self) -> list[Spec]:
         specs = []
@@ -96,14 +106,111 @@ class Collective:
             specs.append((tuple(sizes), dtype))
         return specs
 
-    def result(self, ordinal: int, parts: list[Tensor]) -> Tensor:
-        """One core's result for one input, of which ``parts`` has each member's."""
+    def result(self, rank: int, parts: list[Tensor]) -> Tensor:
+        """Return one rank's result for one input, of which ``parts`` has each member's."""
         if self.pairs is not None:
-            sources = (parts[self.members.index(source)] for source, target in self.pairs if target == ordinal)
+            sources = (parts[self.members.index(source)] for source, target in self.pairs if target == rank)
             return next(sources, torch.zeros_like(parts[0]))
         if self.split is not None:
-            parts = [part.tensor_split(len(parts), self.split)[self.members.index(ordinal)] for part in parts]
+            parts = [part.tensor_split(len(parts), self.split)[self.members.index(rank)] for part in parts]
         if self.op is None:
             return torch.cat(parts, self.concat or 0)
         total = functools.reduce(_REDUCERS[self.op], parts)
         return total if self.scale == 1 else (total * self.scale).to(total.dtype)
+
+
+def substitute(run: Callable[..., list[Tensor]]) -> None:
+    """Send each of this process's collectives to ``run``, with its name, its tensors, and its settings by keyword."""
+
+    def reduce(op: str, tensors: list[Tensor], scale: float, groups: Groups, *_: object) -> list[Tensor]:
+        return run("all_reduce", tensors, groups=groups, op=op, scale=scale)
+
+    def gather(tensors: list[Tensor], dim: int, count: int, groups: Groups, *_: object) -> list[Tensor]:
+        return run("all_gather", tensors, groups=groups, concat=dim, count=count)
+
+    def scatter(
+        op: str, tensors: list[Tensor], scale: float, dim: int, count: int, groups: Groups, *_: object
+    ) -> list[Tensor]:
+        return run("reduce_scatter", tensors, groups=groups, op=op, scale=scale, split=dim, count=count)
+
+    def exchange(tensor: Tensor, split: int, concat: int, count: int, groups: Groups, *_: object) -> list[Tensor]:
+        return run("all_to_all", [tensor], groups=groups, split=split, concat=concat, count=count)
+
+    def permute(tensor: Tensor, pairs: Groups) -> list[Tensor]:
+        return run("collective_permute", [tensor], pairs=tuple(map(tuple, pairs)))
+
+    # The emulator orders collectives itself, so each token goes back as it came.
+    vars(xla.native()).update(
+        _xla_all_reduce=lambda op, x, *rest: _like(x, *reduce(op, [x], *rest)),
+        _xla_all_reduce_inplace=lambda op, xs, *rest: _fill(xs, reduce(op, xs, *rest)),
+        _xla_all_gather=lambda x, *rest: _like(x, *gather([x], *rest)),
+        _xla_all_gather_out=lambda out, x, token, *rest: _fill([out], gather([x], *rest), token),
+        _xla_all_gather_coalesced=lambda xs, token, *rest: [*map(_like, xs, gather(xs, *rest)), token],
+        _xla_all_gather_coalesced_out=lambda outs, xs, token, *rest: _fill(outs, gather(xs, *rest), token),
+        _xla_reduce_scatter=lambda op, x, token, *rest: (_like(x, *scatter(op, [x], *rest)), token),
+        _xla_reduce_scatter_out=lambda op, out, x, token, *rest: _fill([out], scatter(op, [x], *rest), token),
+        _xla_reduce_scatter_coalesced=lambda op, xs, token, *rest: [*map(_like, xs, scatter(op, xs, *rest)), token],
+        _xla_reduce_scatter_coalesced_out=lambda op, ys, xs, token, *rest: _fill(ys, scatter(op, xs, *rest), token),
+        _xla_all_to_all=lambda x, token, *rest: (_like(x, *exchange(x, *rest)), token),
+        _xla_collective_permute=lambda x, token, pairs: (_like(x, *permute(x, pairs)), token),
+        _xla_send=lambda *_: _refuse("xm.send"),
+        _xla_recv=lambda *_: _refuse("xm.recv"),
+    )
+
+    def all_reduce(x: Tensor, op: str, group: str) -> Tensor:
+        _whole_size(group)
+        return reduce(op, [x], 1.0, [])[0]
+
+    def all_to_all_single(x: Tensor, output_sizes: list[int], input_sizes: list[int], group: str) -> Tensor:
+        if len({*output_sizes, *input_sizes}) > 1:
+            raise NotImplementedError("torch-xla has no all_to_all with parts of unequal size.")
+        return exchange(x, 0, 0, _whole_size(group), [])[0]
+
+    # torch's functional collectives reach kernels in C++, and so does xm.all_reduce with its defaults.
+    replace_kernels(
+        "_c10d_functional",
+        "XLA",
+        all_reduce=all_reduce,
+        all_gather_into_tensor=lambda x, _, group: gather([x], 0, _whole_size(group), [])[0],
+        reduce_scatter_tensor=lambda x, op, _, group: scatter(op, [x], 1.0, 0, _whole_size(group), [])[0],
+        all_to_all_single=all_to_all_single,
+    )
+
+
+def replace_kernels(namespace: str, dispatch_key: str, **kernels: Callable[..., object]) -> None:
+    library = torch.library.Library(namespace, "IMPL")
+    threads.never_freed.append(library)  # its kernels would go with it
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns of each kernel that is overridden
+        for name, kernel in kernels.items():
+            library.impl(name, kernel, dispatch_key)
+
+
+def _whole_size(group: str) -> int:
+    """Return the size of the job. torch-xla's kernels ignore the group that they are given."""
+    world_size = xla.runtime().world_size()
+    if group and distributed_c10d._get_group_size_by_name(group) != world_size:
+        raise NotImplementedError(
+            "torch-xla ignores the group of a functional collective, so a TPU would give wrong numbers. "
+            "Use the function in torch_xla.core.xla_model, with groups=."
+        )
+    return world_size
+
+
+def _like(given: Tensor, result: Tensor) -> Tensor:
+    """Keep the input's ``requires_grad``, as torch-xla's results do, though no gradient flows through them."""
+    return result.requires_grad_() if given.requires_grad else result
+
+
+def _fill(outputs: list[Tensor], results: list[Tensor], token: object = None) -> object:
+    """Write the results to the outputs behind autograd's back, as torch-xla does."""
+    with torch.no_grad(), torch.autograd._unsafe_preserve_version_counter(tuple(outputs)):
+        for output, result in zip(outputs, results, strict=True):
+            if result.shape != output.shape:
+                result = result.reshape(output.shape)
+            output.copy_(result)
+    return token
+
+
+def _refuse(name: str) -> NoReturn:
+    raise NotImplementedError(f"The emulator has no {name}. Use xm.collective_permute, or torch.distributed's own.")

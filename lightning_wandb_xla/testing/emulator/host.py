@@ -1,10 +1,14 @@
-"""Lays the CPU out like a TPU, under Lightning's real XLA strategy and torch-xla's real launcher."""
+"""Makes this process a part of an emulated TPU: a host's main process, or a worker with its ranks.
+
+torch-xla then counts chips, devices and hosts as it does on a TPU.
+"""
 
 import atexit
 import contextlib
 import dataclasses
 import functools
 import importlib.util
+import itertools
 import os
 import re
 import shutil
@@ -13,24 +17,29 @@ import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import NamedTuple
 
-from torch import Tensor
+import torch
 
 from lightning_wandb_xla.rank import Rank
-from lightning_wandb_xla.testing.emulator import host_call, torchrun, xla_collectives, xla_events, xla_topology
+from lightning_wandb_xla.testing.emulator import device, device_time, host_call, machine
 from lightning_wandb_xla.testing.emulator.collectives import CollectiveError
-from lightning_wandb_xla.testing.emulator.core import Core
-from lightning_wandb_xla.testing.emulator.device_time import Clock
+from lightning_wandb_xla.testing.emulator.device import EmulatedRank
 from lightning_wandb_xla.testing.emulator.machine import TIMEOUT, Machine
-from lightning_wandb_xla.testing.emulator.network import Network
-from lightning_wandb_xla.util import xla
+from lightning_wandb_xla.util import process, xla
+from lightning_wandb_xla.util.patch import FABRICS, Patches, wrapped
 
-_installed: "Emulator | None" = None
+patches = Patches()
+_is_installed = False
+_tpu: Machine
+#: A worker's index, counted over all hosts.
+_worker: int | None = None
+_launches = itertools.count()
 
 
 def emulate(layout: str = "v3-8", *, first_core: int = 0, timeout: float = TIMEOUT, device_time: float = 0.0) -> None:
-    """Make this process the launcher of an emulated TPU host. Call it before anything uses an XLA device.
+    """Make this process the main process of an emulated TPU host. Call it before anything uses an XLA device.
 
     Args:
         layout: ``v2-8``, ``v3-8``, ``v4-8``, ``v5e-8``, or processes and threads such as ``2x2``.
@@ -41,201 +50,218 @@ def emulate(layout: str = "v3-8", *, first_core: int = 0, timeout: float = TIMEO
     install(Machine.of(layout, first_core=first_core, timeout=timeout, device_time=device_time))
 
 
-def install(machine: Machine, folder: str | None = None) -> "Emulator":
-    """Make this process part of an emulated TPU, whose sockets are in ``folder``.
-
-    A second call only adds device time.
-    """
-    global _installed
-    if _installed is None:
+def install(tpu: Machine) -> Machine:
+    """Make this process a part of the machine, and return that as it sees it. A second call only adds device time."""
+    global _is_installed
+    if not _is_installed:
         require_torch_xla()
         if xla.is_running():
             raise RuntimeError("XLA has already started. Call emulate() before anything uses an XLA device.")
-        _installed = Emulator(torchrun.place(machine) if torchrun.is_launcher() else machine, folder)
-    elif _installed.machine.layout != machine.layout:
+        _configure(machine.place(tpu))
+        _substitute_topology()
+        _is_installed = True
+    elif _tpu.layout != tpu.layout:
         raise RuntimeError("This process already emulates another layout. Use one process for each.")
-    elif machine.device_time:
-        _installed.configure(dataclasses.replace(_installed.machine, device_time=machine.device_time))
-    return _installed
+    elif tpu.device_time:
+        _configure(dataclasses.replace(_tpu, device_time=tpu.device_time))
+    return _tpu
 
 
 def require_torch_xla() -> None:
-    if importlib.util.find_spec("torch_xla") is None:
+    if not importlib.util.find_spec("torch_xla"):
         raise ModuleNotFoundError("The emulator needs torch-xla. Install this package with its `xla` extra.")
 
 
-class Emulator:
-    """This process's part of the TPU: a host's launcher, or a worker with its cores."""
+def _configure(tpu: Machine) -> None:
+    global _tpu
+    _tpu = tpu
+    if _worker is None:
+        os.environ.update(tpu.variables())  # they come first, since to import torch-xla reads them
+    host_call.find_registry()
+    device_time.set_seconds(tpu.device_time, tpu.devices)
 
-    def __init__(self, machine: Machine, folder: str | None) -> None:
-        self._folder, self._launches, self._is_timed = folder, 0, False
-        self.process: int | None = None  # A worker's index, counted over all hosts.
-        self._cores: dict[int, Core] = {}
-        self._clocks: dict[int, Clock] = {}
-        self.configure(machine)  # The variables come first, since to import torch-xla reads them.
-        xla_topology.substitute(self)
-        _forget_device_count()
 
-    def configure(self, machine: Machine) -> None:
-        self.machine = machine
-        if self.process is None:
-            os.environ.update(machine.variables())
-        if machine.device_time and not self._is_timed and self._has_host_calls:
-            self._is_timed = True
-            host_call.prepare(machine.processes * machine.threads)
-            xla_events.wait_without_the_gil()
-            xla_events.before_backward(lambda device: self._clock(device).on_backward(self.machine.device_time))
-            xla_events.around_sync(
-                lambda device: self._clock(device).before_sync(self.machine.device_time),
-                lambda device: self._clock(device).after_sync(),
-            )
-            atexit.register(_wait_at_exit, os.getpid())
+# The topology
 
-    @functools.cached_property
-    def _has_host_calls(self) -> bool:
-        importlib.import_module("torch_xla")
-        if reason := host_call.missing():
-            warnings.warn(
-                f"The emulator cannot call Python from a graph, since {reason}. So collectives run at once, a read on "
-                "one core alone passes where a TPU would hang, and there is no device time.",
-                stacklevel=1,
-            )
-        return reason is None
 
-    def _clock(self, device: int) -> Clock:
-        return self._clocks.setdefault(device, Clock(device))
+def _substitute_topology() -> None:
+    from torch_xla import runtime
+    from torch_xla._internal import tpu
+    from torch_xla.experimental import plugins
 
-    def launch(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Return what the cores run in place of the function. The launcher calls it."""
-        if torchrun.started_the_cores():
-            raise RuntimeError("torchrun has already started the cores. Use torch_xla.launch, and not xmp.spawn.")
-        return _Launch(self.machine, self._next_address(), self._has_host_calls, function)
+    class Plugin(plugins.DevicePlugin):
+        def physical_chip_count(self) -> int:
+            return _tpu.processes
 
-    def _next_address(self) -> str:
-        if self._folder is None:
-            folder = torchrun.folder() if torchrun.is_launcher() else tempfile.mkdtemp(prefix="emulated-tpu-")
-            self._folder = folder
-            # Another process of torchrun's may still have a socket in the folder. The last one finds it empty.
-            atexit.register(_remove_at_exit, os.getpid(), os.rmdir if torchrun.is_launcher() else shutil.rmtree, folder)
-        self._launches += 1
-        return os.path.join(self._folder, str(self._launches))
+        def host_index(self) -> int:
+            return tpu.worker_id()
 
-    def become_worker(self, local_rank: int, local_count: int) -> None:
-        if self.process is not None:  # Each init_process_group under torchrun comes here.
-            return
-        self.process = self.machine.host * local_count + local_rank
-        if self.machine.threads > 1:
-            host_call.reuse_no_buffers()
-        host_call.prepare(self.machine.threads)
-        xla_events.wait_without_the_gil()
-        xla_collectives.substitute(self._collective)
-        xla_events.around_sync(lambda device: self._tell(device, Core.before_sync))
-        xla_events.before_new_chain(lambda device: self._tell(device, Core.begin_chain))
-        xla_events.after_read(lambda device: self._tell(device, Core.raise_error))
-        if torchrun.started_the_cores():
-            atexit.register(_leave_at_exit, self._start_core(self._next_address(), self._has_host_calls))
+        def configure_single_process(self) -> None:
+            os.environ["CPU_NUM_DEVICES"] = "1"
 
-    def _tell(self, device: int, event: Callable[[Core], None]) -> None:
-        if device in self._cores:
-            event(self._cores[device])
+        def configure_multiprocess(self, local_rank: int, local_world_size: int) -> None:
+            os.environ["CPU_NUM_DEVICES"] = str(_tpu.threads)
+            # A TPU's worker sets this too, and from then on torch-xla takes it for the index of the host.
+            os.environ.setdefault("CLOUD_TPU_TASK_ID", str(tpu.worker_id() * local_world_size + local_rank))
+            # After a fork, torch rebuilds its autograd engine on first use and without a lock. Do that in one thread.
+            torch.autograd.Variable._execution_engine.is_checkpoint_valid()  # type: ignore[attr-defined]
+            if _worker is None:  # each init_process_group under torchrun comes here
+                _become_worker(_tpu.host * local_world_size + local_rank)
 
-    def _start_core(self, address: str, lazy: bool) -> Core:
-        assert self.process is not None
-        device, world = xla_events.current_device(), self.machine.world
-        ordinal = self.machine.ordinal(self.process, device)
-        self._cores[device] = Core(device, ordinal, world, Network(address, ordinal, world, self.machine.timeout), lazy)
-        return self._cores[device]
+    # torch-xla has a plugin interface for topologies, but turns it off for the CPU.
+    plugins._plugin_registry["CPU"] = Plugin()
+    plugins.using_dynamic_plugins = lambda: True
+    # These look at the PCI bus, or at the name of the accelerator, which a layout such as 2x1 does not have.
+    tpu.num_available_chips = lambda: _tpu.processes
+    tpu.num_logical_cores_per_chip = lambda: _tpu.threads
+    # This one refuses the CPU.
+    runtime.get_master_ip = lambda: "localhost"
+    native = xla.native()
+    for name in ("_xla_get_default_device_ordinal", "_xla_get_device_ordinal"):
+        _renumber(native, name, _global_rank)
+    for name in ("global_device_count", "global_runtime_device_count"):
+        _renumber(runtime, name, lambda _: _tpu.world_size)
+    _renumber(native, "_xla_get_process_index", lambda _: _worker, lambda _: _tpu.host)
+    _renumber(native, "_xla_get_num_processes", lambda _: _tpu.hosts * _tpu.processes, lambda _: _tpu.hosts)
+    patches.apply()
+    for package in FABRICS:  # Lightning may have counted the devices already
+        module = sys.modules.get(f"{package}.accelerators.xla")
+        if module:
+            module.XLAAccelerator.auto_device_count.cache_clear()
+            module.XLAAccelerator.is_available.cache_clear()
 
-    def run_core(self, address: str, lazy: bool, function: Callable[[], Any]) -> Any:
-        if self.process is None:  # With nprocs=1 the launcher runs the function itself, on one device.
-            return function()
-        xla_events.read_in_turn()
-        core = self._start_core(address, lazy)
-        ordinal = self.machine.ordinal(self.process, xla_events.current_device())
+
+def _renumber(
+    owner: ModuleType, name: str, in_worker: Callable[[int], object], alone: Callable[[int], object] = int
+) -> None:
+    """Correct a count or an index, since each process's CPU client believes that there is no other."""
+
+    def answer(original: Callable[..., int], *args: object) -> object:
+        own = original(*args)  # it starts the runtime, as on a TPU
+        return alone(own) if _worker is None else in_worker(own)
+
+    setattr(owner, name, wrapped(getattr(owner, name), answer))
+
+
+def _global_rank(index: int) -> int:
+    """Return the rank of one of this worker's devices."""
+    return _tpu.global_rank(_worker, index)  # type: ignore[arg-type]
+
+
+@patches.wrap("torch_xla", ":_XLAC._xla_memory_info", why="The CPU client keeps no figures.")
+def _memory_info(original: Callable[[str], dict[str, int]], name: str) -> dict[str, int]:
+    """Return a device's share of the process's memory. Under SPMD the original refuses, on a TPU too."""
+    if xla.runtime().is_spmd():
+        return original(name)
+    sizes = re.findall(r"Vm(?:HWM|RSS):\s*(\d+)", Path("/proc/self/status").read_text())
+    peak, used = (int(size) * 1024 // int(os.environ["CPU_NUM_DEVICES"]) for size in sizes)
+    return {"bytes_used": used, "bytes_limit": _tpu.memory_gib << 30, "peak_bytes_used": peak}
+
+
+@patches.wrap("torch_xla", "runtime:use_spmd", why="The CPU client knows no other host.")
+def _use_spmd(original: Callable[..., None], *args: object, **kwargs: object) -> None:
+    if _tpu.hosts > 1:
+        warnings.warn(
+            "Under SPMD an emulated host's mesh has only that host's devices, so the hosts exchange no tensors.",
+            stacklevel=4,
+        )
+    original(*args, **kwargs)
+
+
+# Workers
+
+
+@patches.wrap(xla.PJRT, ":_SpawnFn.__init__", why="Every launcher ends here, even one imported before the emulator.")
+def _launch(
+    original: Callable[..., None], spawned: object, function: Callable[..., object], *args: object, **kwargs: object
+) -> None:
+    if machine.torchrun_started_ranks():
+        raise RuntimeError("torchrun has already started the cores. Use torch_xla.launch, and not xmp.spawn.")
+    original(spawned, _Launched(_tpu, _next_address(), function), *args, **kwargs)
+
+
+class _Launched(NamedTuple):
+    """A function for each rank to run. It brings the emulator along, since a spawned worker inherits nothing."""
+
+    tpu: Machine
+    address: str
+    function: Callable[..., object]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _unpickle, tuple(self)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        if _worker is None:  # with nprocs=1 the main process runs the function itself, on one device
+            return self.function(*args, **kwargs)
+        device.read_in_turn()
+        rank = _start_rank(self.address)
         try:
-            with examined(self.machine.evidence, Rank(ordinal, self.machine.world, 0, 0)):
-                result = function()
+            with examined(Rank(rank.global_rank, _tpu.world_size, 0, 0)):
+                result = self.function(*args, **kwargs)
         except BaseException as error:
-            core.leave(error)
+            rank.leave(error)
             raise
-        core.leave(None)
+        rank.leave(None)
         return result
 
-    def _collective(self, name: str, tensors: list[Tensor], **settings: Any) -> list[Tensor]:
-        if not tensors:
-            return []
-        devices = {tensor.device for tensor in tensors}
-        if len(devices) > 1 or tensors[0].device.type != "xla" or tensors[0].device.index not in self._cores:
-            raise ValueError(f"{name} needs tensors on the core's XLA device, and got {sorted(map(str, devices))}.")
-        return self._cores[tensors[0].device.index].call(name, tensors, **settings)
 
-    def memory_info(self) -> dict[str, int]:
-        """Return a core's share of the process's memory, since XLA does not count its CPU buffers."""
-        status = dict(re.findall(r"(VmRSS|VmHWM):\s*(\d+) kB", Path("/proc/self/status").read_text()))
-        used, peak = (int(status[key]) * 1024 // int(os.environ["CPU_NUM_DEVICES"]) for key in ("VmRSS", "VmHWM"))
-        return {"bytes_used": used, "bytes_limit": self.machine.memory_gib << 30, "peak_bytes_used": peak}
-
-    def on_spmd(self) -> None:
-        if self.machine.hosts > 1:
-            warnings.warn(
-                "Under SPMD an emulated host's mesh has only that host's devices, so the hosts exchange no tensors.",
-                stacklevel=4,
-            )
-
-
-@dataclasses.dataclass
-class _Launch:
-    """A launched function. It brings the emulator along, since a spawned worker inherits nothing."""
-
-    machine: Machine
-    address: str
-    lazy: bool
-    function: Callable[..., Any]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self.machine, self.address, self.lazy, self.function)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return install(self.machine).run_core(self.address, self.lazy, lambda: self.function(*args, **kwargs))
-
-
-def _arrive(machine: Machine, *rest: Any) -> _Launch:
+def _unpickle(tpu: Machine, address: str, function: Callable[..., object]) -> _Launched:
     """Install the emulator in a worker, before torch-xla sets it up. The main module may have used other settings."""
-    install(machine).configure(machine)
-    return _Launch(machine, *rest)
+    install(tpu)
+    _configure(tpu)
+    return _Launched(tpu, address, function)
 
 
-def _leave_at_exit(core: Core) -> None:
+def _become_worker(index: int) -> None:
+    global _worker
+    _worker = index
+    if _tpu.threads > 1:
+        # One device's wait for a reused buffer may hold up another on its way to the same collective, for ever.
+        os.environ.setdefault("XLA_ENABLE_PARAM_ALIASING", "0")
+    host_call.prepare(_tpu.threads)
+    device.take_over_collectives()
+    if machine.torchrun_started_ranks():
+        atexit.register(_leave_at_exit, _start_rank(_next_address()))
+
+
+def _start_rank(address: str) -> EmulatedRank:
+    return EmulatedRank(address, _global_rank(host_call.device_index()), _tpu)
+
+
+def _leave_at_exit(rank: EmulatedRank) -> None:
     try:
-        core.leave(getattr(sys, "last_value", None))
+        rank.leave(process.uncaught_error())
     except CollectiveError as error:
         sys.stdout.flush()
         print(f"CollectiveError: {error}", file=sys.stderr, flush=True)
-        os._exit(1)  # An exit handler has no other way to set the exit code.
+        os._exit(1)  # an exit handler has no other way to set the exit code
 
 
-def _wait_at_exit(pid: int) -> None:
-    """Wait for running graphs, which could not call an interpreter that is shutting down."""
-    if os.getpid() == pid and xla.is_running():
-        xla_events.wait_for()
-
-
-def _remove_at_exit(pid: int, remove: Callable[[str], None], folder: str) -> None:
-    if os.getpid() == pid:
-        with contextlib.suppress(OSError):
-            remove(folder)
-
-
-def examined(evidence: str | None, rank: Rank) -> contextlib.AbstractContextManager[None]:
-    if evidence is None:
+def examined(rank: Rank) -> contextlib.AbstractContextManager[None]:
+    """With ``--diagnose``, examine the calling thread within the block."""
+    if not _tpu.evidence:
         return contextlib.nullcontext()
     from lightning_wandb_xla.testing.emulator import diagnose
 
-    return diagnose.examined(evidence, rank)
+    return diagnose.examined(_tpu.evidence, rank)
 
 
-def _forget_device_count() -> None:
-    for package in ("lightning.fabric", "lightning_fabric"):
-        if module := sys.modules.get(f"{package}.accelerators.xla"):
-            module.XLAAccelerator.auto_device_count.cache_clear()
-            module.XLAAccelerator.is_available.cache_clear()
+def _next_address() -> str:
+    """Return how the paths of one launch's sockets begin."""
+    return f"{_tpu.sockets or _make_folder()}/{next(_launches)}"
+
+
+@functools.cache
+def _make_folder() -> str:
+    if machine.is_under_torchrun():
+        # Another of its processes may still have a socket in the folder. The last one finds it empty.
+        folder, remove = machine.make_torchrun_folder(), os.rmdir
+    else:
+        folder, remove = tempfile.mkdtemp(prefix="emulated-tpu-"), shutil.rmtree
+
+    @process.at_child_exit  # unlike atexit, it does not act in a fork
+    def clean_up() -> None:
+        with contextlib.suppress(OSError):
+            remove(folder)
+
+    return folder

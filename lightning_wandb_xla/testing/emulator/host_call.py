@@ -10,14 +10,16 @@ import hashlib
 import mmap
 import os
 import struct
-import sys
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from lightning_wandb_xla.util import threads
+from lightning_wandb_xla.util.patch import Patches
+from lightning_wandb_xla.util.xla import native
 
 Spec = tuple[tuple[int, ...], torch.dtype]
 Function = Callable[[int, list[Tensor]], list[Tensor]]
@@ -34,9 +36,11 @@ _API_VERSION = 3  # XLA logs a complaint about each earlier one.
 _BALLAST = 2048
 _POINTER = ctypes.c_void_p
 _TARGET = ctypes.CFUNCTYPE(None, ctypes.POINTER(_POINTER), ctypes.POINTER(_POINTER))
-_targets: dict[str, Any] = {}
+_targets: dict[str, object] = {}
 _functions: list[Function] = []
-_lock = threading.Lock()
+_lock = threads.new_lock()
+patches = Patches()
+_NEEDS_GIL = "A compiled step waits for the device's lock with the GIL, which the graph that holds the lock needs."
 
 
 class _String(ctypes.Structure):
@@ -45,42 +49,38 @@ class _String(ctypes.Structure):
     _fields_ = [("data", ctypes.c_char_p), ("length", ctypes.c_size_t), ("unused", ctypes.c_char * 16)]
 
 
-def missing() -> str | None:
-    """Why host calls cannot be made with this build of torch-xla, or None if they can."""
-    try:
-        _registry()
-    except (OSError, LookupError) as error:
-        return str(error)
-    return None
-
-
 def prepare(devices: int) -> None:
-    """Set up the CPU client for host calls.
+    """Set up the CPU client, before the first graph of a process that will make host calls.
 
-    Before the first graph of a process that will make host calls. The CPU client cannot free a buffer that it gave to a
-    graph for reuse until that graph has ended, and by chance that wait falls in the very sync that starts it. So a
-    process with one device runs its graphs under the device's lock: then it is always the next sync that waits. With
-    several, they would take turns, and never meet in a collective.
+    The CPU client cannot free a buffer that it gave to a graph for reuse until that graph has ended, and by chance that
+    wait falls in the very sync that starts it. So a process with one device runs its graphs under the device's lock:
+    then it is always the next sync that waits. With several, they would take turns, and never meet in a collective.
     """
-    reuses_buffers = os.environ.get("XLA_ENABLE_PARAM_ALIASING") not in ("0", "false")
+    reuses_buffers = os.getenv("XLA_ENABLE_PARAM_ALIASING") not in ("0", "false")
     os.environ["PJRT_CPU_ASYNC_CLIENT"] = "0" if reuses_buffers and devices == 1 else "1"
     os.environ["XLA_THREAD_POOL_SIZE"] = str(4 * devices)  # the wait may also fall in one of torch-xla's threads
+    patches.apply()
 
 
-def reuse_no_buffers() -> None:
-    """Turn off the reuse of buffers, unless the user has asked for it.
+@patches.wrap("torch_xla", ":_XLAC._run_cached_graph", why=_NEEDS_GIL)
+@patches.wrap("torch_xla", ":_XLAC._get_graph_hash", why=_NEEDS_GIL)
+def _wait_without_gil(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+    from lightning_wandb_xla.xla import api
 
-    For a process with several devices. The wait for a reused buffer may hold up another of them on its way to the same
-    collective, and then neither graph ends.
-    """
-    os.environ.setdefault("XLA_ENABLE_PARAM_ALIASING", "0")
+    api.wait_for_dispatch(torch.device("xla", device_index()))
+    return original(*args, **kwargs)
+
+
+def device_index(name: str = "") -> int:
+    """Return the index of a device within this process. By default it is the calling thread's."""
+    return torch.device(name or native()._xla_get_default_device()).index
 
 
 def call(label: str, function: Function, number: int, inputs: Sequence[Tensor], outputs: list[Spec]) -> list[Tensor]:
     """Put ``function(number, inputs)`` into the graph of the inputs' device.
 
     It runs in a thread of XLA's, and must not raise. The label is a part of the graph's hash. The function and the
-    number travel as data, so that cores have the same graphs, and a new number compiles nothing.
+    number travel as data, so that ranks have the same graphs, and a new number compiles nothing.
     """
     with _lock:
         if function not in _functions:
@@ -94,9 +94,9 @@ def call(label: str, function: Function, number: int, inputs: Sequence[Tensor], 
             samples = [torch.zeros(1, dtype=dtype, device="cpu").to(inputs[0].device) for _, dtype in outputs]
             wanted = [(shape, _stored_as(sample)[1]) for (shape, _), sample in zip(outputs, samples, strict=True)]
             _targets[name] = _TARGET(functools.partial(_run, given, wanted))
-            _registry()(name.encode(), _targets[name])
+            find_registry()(name.encode(), _targets[name])
     shapes, dtypes = [list(shape) for shape, _ in outputs], [dtype for _, dtype in outputs]
-    return sys.modules["torch_xla"]._XLAC._xla_custom_call(operands, name, shapes, dtypes, False, "", _API_VERSION, {})
+    return native()._xla_custom_call(operands, name, shapes, dtypes, False, "", _API_VERSION, {})
 
 
 def _stored_as(tensor: Tensor) -> Spec:
@@ -119,32 +119,41 @@ def _run(given: list[Spec], wanted: list[Spec], out: Any, operands: Any) -> None
 
 
 @functools.cache
-def _registry() -> Callable[[bytes, Any], None]:
-    path = sys.modules["torch_xla"]._XLAC.__file__
-    anchor, get, register = _addresses(path, _SYMBOLS)
-    base = (ctypes.cast(ctypes.CDLL(path)[_SYMBOLS[0]], _POINTER).value or 0) - anchor
+def find_registry() -> Callable[[bytes, object], None]:
+    """Return the function that registers a custom call's target under a name."""
+    from torch_xla import _XLAC
+
+    try:
+        anchor, get, register = _addresses(_XLAC.__file__)
+    except (OSError, LookupError) as error:
+        raise RuntimeError(
+            f"The emulator cannot call Python from a graph, since {_XLAC.__file__} lacks what it needs ({error})."
+            " Install the wheel from PyPI, on Linux: pip install --force-reinstall --no-deps torch-xla==2.9.0"
+        ) from None
+    base = ctypes.cast(ctypes.CDLL(_XLAC.__file__).PyInit__XLAC, _POINTER).value - anchor  # type: ignore[operator]
     registry = ctypes.CFUNCTYPE(_POINTER)(base + get)()
     text = ctypes.POINTER(_String)
     add = ctypes.CFUNCTYPE(None, _POINTER, text, _TARGET, text)(base + register)
     return lambda name, target: add(registry, _String(name, len(name)), target, _String(b"Host", 4))
 
 
-def _addresses(path: str, names: Sequence[str]) -> list[int]:
-    """Return the symbols' addresses. It searches the file's bytes, since to parse them all would take seconds."""
+def _addresses(path: str) -> Iterator[int]:
+    """Yield the symbols' addresses. It searches the file's bytes, since to parse them all would take seconds."""
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         if data[:6] != b"\x7fELF\x02\x01":
-            raise LookupError(f"{path} is not a 64-bit little-endian ELF file")
+            raise LookupError("it is not a 64-bit little-endian ELF file")
         start, size, count = struct.unpack_from("<Q10xHH", data, 0x28)
         sections = [struct.unpack_from("<4xI16xQQI", data, start + i * size) for i in range(count)]
-        if not (tables := [section for section in sections if section[0] == _SYMBOL_TABLE]):
-            raise LookupError(f"{path} has no symbol table")
-        _, offset, length, link = tables[0]
-        symbols = np.frombuffer(data[offset : offset + length], "<u4,<u4,<u8,<u8")
-        _, strings, length, _ = sections[link]
-        addresses = []
-        for name in names:
-            at = data.find(b"\0%b\0" % name.encode(), strings, strings + length)
-            if at < 0 or not len(found := symbols["f2"][symbols["f0"] == at + 1 - strings]):
-                raise LookupError(f"{path} has no symbol {name}")
-            addresses.append(int(found[0]))
-        return addresses
+        for kind, offset, length, link in sections:
+            if kind == _SYMBOL_TABLE:
+                symbols = np.frombuffer(data[offset : offset + length], "<u4,<u4,<u8,<u8")
+                _, strings, length, _ = sections[link]
+                break
+        else:
+            raise LookupError("it has no symbol table")
+        for name in _SYMBOLS:
+            at = data.find(f"\0{name}\0".encode(), strings, strings + length)
+            found = symbols["f2"][symbols["f0"] == at + 1 - strings]
+            if at < 0 or not found.size:
+                raise LookupError(f"it has no symbol {name}")
+            yield int(found[0])

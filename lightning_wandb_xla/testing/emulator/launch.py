@@ -7,59 +7,66 @@ import signal
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
-from lightning_wandb_xla.rank import SINGLE_RANK, Rank
-from lightning_wandb_xla.testing.emulator import host as emulator
-from lightning_wandb_xla.testing.emulator import torchrun
+from lightning_wandb_xla.rank import Rank
+from lightning_wandb_xla.testing.emulator import host, machine
 from lightning_wandb_xla.testing.emulator.machine import Machine
 
-_HOST = "LIGHTNING_WANDB_XLA_EMULATED_HOST"  # "<index>:<folder>", from the process that starts the hosts
+#: "<index>:<folder>", from the process that starts the hosts.
+_HOST = "LIGHTNING_WANDB_XLA_EMULATED_HOST"
 
 
-def run(tpu: Machine, command: list[str], is_module: bool, diagnoses: bool = False) -> int:
-    if os.path.basename(command[0]) in ("torchrun", "torch.distributed.run", "torch.distributed.launch"):
-        sys.exit(f"torchrun's processes would not be emulated. Put it first:\n{torchrun.COMMAND}")
-    if not is_module and not os.path.exists(command[0]):
-        sys.exit(f"There is no script {command[0]!r}. For a module, use -m.")
-    folder = None
-    if tpu.hosts > 1 and not torchrun.is_launcher():
+def run(tpu: Machine, command: list[str], is_module: bool, diagnoses: bool) -> int:
+    """Run the script on each host, and return the exit code."""
+    script = command[0]
+    if os.path.basename(script) in ("torchrun", "torch.distributed.run", "torch.distributed.launch"):
+        sys.exit(
+            "torchrun's processes would not be emulated. Put it first:\n"
+            "torchrun --nproc-per-node 4 -m lightning_wandb_xla emulate --layout 4x1 train.py"
+        )
+    if not is_module and not os.path.exists(script):
+        sys.exit(f"There is no script {script!r}. For a module, use -m.")
+    main_processes = tpu.hosts
+    if machine.is_under_torchrun():
+        main_processes = machine.torchrun_processes()
+    elif tpu.hosts > 1:
         if _HOST not in os.environ:
             return _start_hosts(tpu.hosts)
-        host, _, folder = os.environ.pop(_HOST).partition(":")
-        tpu = dataclasses.replace(tpu, host=int(host))
-    launchers = int(os.environ["LOCAL_WORLD_SIZE"]) if torchrun.is_launcher() else tpu.hosts
-    if diagnoses:
-        from lightning_wandb_xla.testing.emulator import diagnose
-    evidence = diagnose.new_folder(launchers) if diagnoses else None
-    tpu = emulator.install(dataclasses.replace(tpu, evidence=evidence), folder).machine
-    pid, has_findings = os.getpid(), False
+        index, folder = os.environ.pop(_HOST).split(":", 1)
+        tpu = dataclasses.replace(tpu, host=int(index), sockets=folder)
+    if not diagnoses:
+        _run_script(host.install(tpu), command, is_module)
+        return 0
+    from lightning_wandb_xla.testing.emulator import diagnose
+
+    evidence, pid = diagnose.new_folder(main_processes), os.getpid()
+    tpu = host.install(dataclasses.replace(tpu, evidence=evidence))
     try:
-        with emulator.examined(evidence, _own_core(tpu)):
-            _run_script(tpu, command, is_module, has_own_disk=folder is not None)
+        with host.examined(_own_rank(tpu)):
+            _run_script(tpu, command, is_module)
     except SystemExit as stop:
-        if stop.code or evidence is None:
+        if stop.code:
             raise
     finally:
-        if evidence is not None and os.getpid() == pid:
-            has_findings = diagnose.conclude(evidence, launchers)
+        has_findings = os.getpid() == pid and diagnose.conclude(evidence, main_processes)
     return int(has_findings)
 
 
-def _own_core(tpu: Machine) -> Rank:
-    """Return the core that this process is, if the script launches no others."""
-    if torchrun.started_the_cores():
-        return Rank(tpu.ordinal(int(os.environ["RANK"]), 0), tpu.world, 0, tpu.host)
-    return SINGLE_RANK._replace(global_rank=tpu.world + tpu.host)  # so that its evidence is no worker's
+def _own_rank(tpu: Machine) -> Rank:
+    """Return the rank that this process is, if the script launches no others."""
+    if machine.torchrun_started_ranks():
+        return Rank(tpu.global_rank(int(os.environ["RANK"]), 0), tpu.world_size, 0, tpu.host)
+    return Rank(tpu.world_size + tpu.host, 1, 0, 0)  # so that its evidence is no worker's
 
 
-def _run_script(tpu: Machine, command: list[str], is_module: bool, has_own_disk: bool) -> None:
+def _run_script(tpu: Machine, command: list[str], is_module: bool) -> None:
     script = os.path.abspath(command[0])
     sys.argv = command
     sys.path[0] = os.getcwd() if is_module else os.path.dirname(script)
-    if has_own_disk:  # A pod's hosts share no disk.
-        Path(f"host{tpu.host}").mkdir(exist_ok=True)
-        os.chdir(f"host{tpu.host}")
+    if tpu.sockets:  # a pod's hosts share no disk
+        folder = f"host{tpu.host}"
+        os.makedirs(folder, exist_ok=True)
+        os.chdir(folder)
     if is_module:
         runpy.run_module(command[0], run_name="__main__", alter_sys=True)
     else:
@@ -69,13 +76,14 @@ def _run_script(tpu: Machine, command: list[str], is_module: bool, has_own_disk:
 def _start_hosts(hosts: int) -> int:
     with tempfile.TemporaryDirectory(prefix="emulated-tpu-") as folder:
         command = [sys.executable, *sys.orig_argv[1:]]
-        launchers = [subprocess.Popen(command, env={**os.environ, _HOST: f"{i}:{folder}"}) for i in range(hosts)]
+        children = [subprocess.Popen(command, env={**os.environ, _HOST: f"{i}:{folder}"}) for i in range(hosts)]
 
         def forward(*_: object) -> None:
-            for launcher in launchers:
-                launcher.terminate()
+            for child in children:
+                child.terminate()
 
         signal.signal(signal.SIGTERM, forward)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends it to the hosts too
-        codes = [launcher.wait() for launcher in launchers]
-    return next((code if code > 0 else 128 - code for code in codes if code), 0)
+        codes = [child.wait() for child in children]
+    code = next(filter(None, codes), 0)
+    return code if code >= 0 else 128 - code

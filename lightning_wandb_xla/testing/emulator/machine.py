@@ -1,8 +1,12 @@
-"""The shape of an emulated TPU, as one of its hosts sees it."""
+"""The shape of an emulated TPU, as one of its hosts sees it, and its place under ``torchrun``."""
 
 import dataclasses
+import hashlib
 import math
+import os
 import re
+import tempfile
+from pathlib import Path
 from typing import Any
 
 #: Processes and threads a host, torch-xla's name for the machine, and GiB of memory a core.
@@ -19,21 +23,23 @@ TIMEOUT = 120.0
 class Machine:
     processes: int
     threads: int
-    accelerator: str
-    memory_gib: int
+    accelerator: str = "v3-8"
+    memory_gib: int = 16
     hosts: int = 1  # Hosts are counted over all slices.
     host: int = 0
     slices: int = 1
     first_core: int = 0
     timeout: float = TIMEOUT
     device_time: float = 0.0
-    #: With ``--diagnose``, the folder for the cores' evidence.
+    #: The folder for the ranks' sockets, if several hosts share one.
+    sockets: str | None = None
+    #: With ``--diagnose``, the folder for the ranks' evidence.
     evidence: str | None = None
 
     @classmethod
     def of(cls, layout: str, **settings: Any) -> "Machine":
-        if match := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", layout):
-            return cls(int(match[1]), int(match[2]), *LAYOUTS["v3-8"][2:], **settings)
+        if re.fullmatch(r"[1-9]\d*x[1-9]\d*", layout):
+            return cls(*map(int, layout.split("x")), **settings)  # type: ignore[arg-type]
         if layout in LAYOUTS:
             return cls(*LAYOUTS[layout], **settings)
         raise ValueError(f"Unknown layout {layout!r}. Use {', '.join(LAYOUTS)}, or processes x threads as in 4x2.")
@@ -41,8 +47,8 @@ class Machine:
     def __post_init__(self) -> None:
         if self.hosts < 1 or self.slices < 1 or self.hosts % self.slices:
             raise ValueError(f"{self.hosts} hosts do not make {self.slices} equal slices.")
-        if not 0 <= self.first_core < self.world:
-            raise ValueError(f"There are {self.world} cores, so ordinal 0 cannot be at {self.first_core}.")
+        if not 0 <= self.first_core < self.world_size:
+            raise ValueError(f"There are {self.world_size} cores, so ordinal 0 cannot be at {self.first_core}.")
         if not 0 < self.timeout < math.inf:
             raise ValueError(f"The timeout is a number of seconds above 0, and cannot be {self.timeout}.")
         if not 0 <= self.device_time < math.inf:
@@ -53,25 +59,74 @@ class Machine:
         return self.processes, self.threads, self.accelerator
 
     @property
-    def world(self) -> int:
-        return self.hosts * self.processes * self.threads
+    def devices(self) -> int:
+        """How many each host has."""
+        return self.processes * self.threads
 
-    def ordinal(self, process: int, device: int) -> int:
-        """Return a device's ordinal. It and the process are counted over all slices, the device within its process."""
-        return (process * self.threads + device - self.first_core) % self.world
+    @property
+    def world_size(self) -> int:
+        return self.hosts * self.devices
+
+    def global_rank(self, process: int, device: int) -> int:
+        """Return a device's rank. It and the process are counted over all slices, the device within its process."""
+        return (process * self.threads + device - self.first_core) % self.world_size
 
     def variables(self) -> dict[str, str]:
-        """The host's environment. Its workers and their names are those of its own slice."""
-        slice_id, worker = divmod(self.host, self.hosts // self.slices)
+        """Return the host's environment. Its workers and their names are those of its own slice."""
+        hosts_in_slice = self.hosts // self.slices
+        slice_id, worker = divmod(self.host, hosts_in_slice)
         variables = {
             "PJRT_DEVICE": "CPU",
-            "CPU_NUM_DEVICES": str(self.processes * self.threads),  # A process that is no worker takes every chip.
+            "CPU_NUM_DEVICES": str(self.devices),  # A process that is no worker takes every chip.
             "TPU_SKIP_MDS_QUERY": "1",  # torch-xla then reads the next three, and asks no metadata server.
             "TPU_ACCELERATOR_TYPE": self.accelerator,
             "TPU_WORKER_ID": str(worker),
-            "TPU_WORKER_HOSTNAMES": ",".join(["localhost"] * (self.hosts // self.slices)),
+            "TPU_WORKER_HOSTNAMES": ",".join(["localhost"] * hosts_in_slice),
         }
         if self.slices > 1:
-            variables["MEGASCALE_NUM_SLICES"], variables["MEGASCALE_SLICE_ID"] = str(self.slices), str(slice_id)
-            variables["MEGASCALE_COORDINATOR_ADDRESS"] = "localhost"
+            variables |= {
+                "MEGASCALE_NUM_SLICES": str(self.slices),
+                "MEGASCALE_SLICE_ID": str(slice_id),
+                "MEGASCALE_COORDINATOR_ADDRESS": "localhost",
+            }
         return variables
+
+
+# torchrun, which starts each rank's process itself
+
+
+def is_under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def torchrun_processes() -> int:
+    """Return how many processes it has started on this host."""
+    return int(os.environ["LOCAL_WORLD_SIZE"])
+
+
+def torchrun_started_ranks() -> bool:
+    """Whether each of torchrun's processes is a rank. With one a host, the script is a main process like any other."""
+    return is_under_torchrun() and torchrun_processes() > 1
+
+
+def place(tpu: Machine) -> Machine:
+    """Return the machine as this process sees it. Each of torchrun's nodes is a host."""
+    if not is_under_torchrun():
+        return tpu
+    count = torchrun_processes()
+    if count > 1 and (tpu.processes, tpu.threads) != (count, 1):
+        raise ValueError(f"torchrun started {count} processes, and each can have one core. Use the layout {count}x1.")
+    return dataclasses.replace(tpu, hosts=int(os.environ["GROUP_WORLD_SIZE"]), host=int(os.environ["GROUP_RANK"]))
+
+
+def make_torchrun_folder() -> str:
+    """Return a folder that is the same for every process of the job, though none of them can tell the others."""
+    names = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT")
+    job = hashlib.sha256(repr([os.getuid(), *map(os.getenv, names)]).encode()).hexdigest()
+    path = Path(tempfile.gettempdir(), f"emulated-tpu-{job:.12}")
+    path.mkdir(mode=0o700, exist_ok=True)
+    # The name can be guessed, and ranks unpickle what they find behind the sockets.
+    found = path.lstat()
+    if found.st_uid != os.getuid() or found.st_mode & 0o022:
+        raise PermissionError(f"Other users can write to {path}. Remove it, or set TMPDIR.")
+    return str(path)

@@ -1,109 +1,97 @@
-"""Says why a collective failed: on which core, at which of the user's lines, and what cures it."""
+"""Says why a collective failed: on which rank, at which of the user's lines, and what cures it."""
 
-import dataclasses
 from types import FrameType
+from typing import NamedTuple
 
-from lightning_wandb_xla.testing.emulator import progress
-from lightning_wandb_xla.testing.emulator.collectives import Collective
-from lightning_wandb_xla.testing.emulator.network import Absent
-from lightning_wandb_xla.testing.emulator.progress import Progress
-from lightning_wandb_xla.util import frames as places
+from lightning_wandb_xla.testing.emulator.collectives import Collective, CollectiveError
+from lightning_wandb_xla.testing.emulator.network import PeerGone
+from lightning_wandb_xla.testing.emulator.progress import Progress, compare
+from lightning_wandb_xla.util import frames
 
 _READ_ON_ALL = "Read the tensor on every core, or call torch_xla.sync() on every core before the read."
 _KEEP_ON_ALL = "A collective runs only where its result is used. Keep the result on every core until the next sync."
 _CALL_ON_ALL = "Every core must call the same collectives in the same order, with the same shapes and types."
 
 
-@dataclasses.dataclass(frozen=True)
-class Arrival:
-    """A core in a collective."""
+class CollectiveCall(NamedTuple):
+    """One rank's call of a collective."""
 
-    ordinal: int
+    rank: int
     collective: Collective
     line: str
-    #: How many collectives with the same members the core had called before this one.
+    #: How many collectives with the same members the rank had called before this one.
     number: int
     progress: Progress
-    #: How often the core has run it, this time included.
+    #: How often the rank has run it, this time included.
     runs: int = 0
     #: The line of the read that runs it this time, or None for a sync.
     read: str | None = None
-    #: The line of an earlier read that ran it, and that some other core did not make.
+    #: The line of an earlier read that ran it, and that some other rank did not make.
     lone_read: str | None = None
 
     def __str__(self) -> str:
         return f"{self.collective} from {self.line}"
 
-    def again(self, read: str | None) -> "Arrival":
-        return dataclasses.replace(self, runs=self.runs + 1, read=read)
 
-    def having_met(self, arrivals: list["Arrival"]) -> "Arrival":
-        """Note a read that another core did not make. It does harm only once this core repeats the collective."""
-        if self.read and any(other.read != self.read for other in arrivals):
-            return dataclasses.replace(self, lone_read=self.read)
-        return self
-
-
-def users_line(*frames: FrameType | None) -> str:
+def users_line(*innermost: FrameType | None) -> str:
     """Return the user's line or Lightning's hook from the first stack that has one, and else a library's line."""
-    stacks = [places.stack_of(frame) for frame in frames]
-    return next(filter(None, map(places.own_place, stacks)), None) or places.place(stacks[-1])
+    for stack in map(frames.stack_of, innermost):
+        if frames.own_place(stack):
+            break
+    return frames.place(stack)
 
 
-def mismatch(arrivals: list[Arrival]) -> str | None:
-    """What is wrong with a meeting, if anything. Cores may come from different lines, as they may on a TPU."""
-    first = arrivals[0]
-    for other in arrivals[1:]:
+def require_match(calls: list[CollectiveCall]) -> None:
+    """Raise unless the calls that have met fit together. They may come from different lines, as they may on a TPU."""
+    first = calls[0]
+    for other in calls:
         if first.collective.members == other.collective.members and _order(first) != _order(other):
-            what = _left_behind(*sorted((first, other), key=_order))
+            behind, ahead = sorted((first, other), key=_order)
+            cure = _blame_read(behind) or _KEEP_ON_ALL
+            what = f"core {behind.rank} is in {behind}, and core {ahead.rank} has gone on.\n{cure}"
         elif first.collective != other.collective:
-            what = f"{_difference(first, other)}\n{_CALL_ON_ALL}"
+            hidden = _hidden_difference(first.collective, other.collective)
+            what = f"core {first.rank} is in {first}, and core {other.rank} is in {other}.{hidden}\n{_CALL_ON_ALL}"
         else:
             continue
-        return "\n".join([f"Mismatched collective: {what}", *progress.compare([one.progress for one in arrivals])])
-    return None
+        raise CollectiveError(f"Mismatched collective: {what}{compare([call.progress for call in calls])}")
 
 
-def _order(arrival: Arrival) -> tuple[int, int]:
-    return arrival.number, -arrival.runs
+def _order(call: CollectiveCall) -> tuple[int, int]:
+    return call.number, -call.runs
 
 
-def _left_behind(behind: Arrival, ahead: Arrival) -> str:
-    cure = _blame_read(behind) or _KEEP_ON_ALL
-    return f"core {behind.ordinal} is in {behind}, and core {ahead.ordinal} has gone on.\n{cure}"
+def _hidden_difference(one: Collective, other: Collective) -> str:
+    """Return a sentence on how two collectives differ, if their descriptions do not show it."""
+    for name, ours in vars(one).items():
+        theirs = getattr(other, name)
+        if ours != theirs and str(one) == str(other):
+            return f" They differ in {name}: {ours} and {theirs}."
+    return ""
 
 
-def _difference(one: Arrival, other: Arrival) -> str:
-    where = f"core {one.ordinal} is in {one}, and core {other.ordinal} is in {other}."
-    if str(one.collective) != str(other.collective):
-        return where
-    ours, theirs = dataclasses.asdict(one.collective), dataclasses.asdict(other.collective)
-    name = next(name for name in ours if ours[name] != theirs[name])
-    return f"{where} They differ in {name}: {ours[name]} and {theirs[name]}."
-
-
-def abandoned(arrival: Arrival, absent: Absent) -> str:
-    how = absent.farewell.how
-    if absent.farewell.failed:
-        return how
-    message = f"Abandoned collective: core {absent.ordinal} {how}. Core {arrival.ordinal} waits in {arrival}."
-    if not absent.farewell.is_healthy:
+def abandoned(call: CollectiveCall, gone: PeerGone) -> str:
+    notice = gone.notice
+    if notice.failed:
+        return notice.how
+    message = f"Abandoned collective: core {gone.rank} {notice.how}. Core {call.rank} waits in {call}."
+    if not notice.is_healthy:
         return message
-    cores = [one for one in (arrival.progress, absent.farewell.progress) if one is not None]
-    return "\n".join([message, _blame_read(arrival) or _CALL_ON_ALL, *progress.compare(cores)])
+    return f"{message}\n{_blame_read(call) or _CALL_ON_ALL}{compare(filter(None, (call.progress, notice.progress)))}"
 
 
-def _blame_read(arrival: Arrival) -> str | None:
-    if line := arrival.lone_read or arrival.read:
-        cause = f"Core {arrival.ordinal} ran it by reading a tensor at {line}."
-        return f"{cause} A TPU hangs when one core does that alone.\n{_READ_ON_ALL}"
-    return None
+def _blame_read(call: CollectiveCall) -> str | None:
+    line = call.lone_read or call.read
+    return line and (
+        f"Core {call.rank} ran it by reading a tensor at {line}. A TPU hangs when one core does that alone.\n"
+        f"{_READ_ON_ALL}"
+    )
 
 
-def parting(arrivals: list[Arrival]) -> str | None:
-    """Say so if cores met from different lines. That may be meant, or cause a failure that shows only later."""
-    first = arrivals[0]
-    for other in arrivals[1:]:
+def differing_lines(calls: list[CollectiveCall]) -> str:
+    """Return a further line if ranks met from different lines. That may be meant, or cause a later failure."""
+    first = calls[0]
+    for other in calls:
         if other.line != first.line:
-            return f"Earlier, core {first.ordinal}'s {first} met core {other.ordinal}'s from {other.line}."
-    return None
+            return f"\nEarlier, core {first.rank}'s {first} met core {other.rank}'s from {other.line}."
+    return ""

@@ -1,7 +1,7 @@
-"""One core's Unix sockets, one to each other core.
+"""One rank's Unix sockets, one to each other rank.
 
-Guaranteed: messages between two cores keep their order, every wait has a deadline, and a core that has left or died is
-noticed at once. No core is a hub, so a group goes on whatever the cores outside it do.
+Guaranteed: messages between two ranks keep their order, every wait has a deadline, and a rank that has left or died is
+noticed at once. No rank is a hub, so a group goes on whatever the ranks outside it do.
 """
 
 import contextlib
@@ -10,155 +10,132 @@ import os
 import pickle
 import select
 import socket
-import struct
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from lightning_wandb_xla.testing.emulator.collectives import CollectiveError
 from lightning_wandb_xla.testing.emulator.progress import Progress
+from lightning_wandb_xla.util import threads
 
-_NUMBER = struct.Struct("Q")
-_FAREWELL_TIMEOUT = 1.0
+T = TypeVar("T")
+#: So many bytes give a message's length.
+_HEADER = 8
+_EXIT_NOTICE_TIMEOUT = 1.0
+_LONGEST_POLL_MS = 2e9
 
 
-@dataclasses.dataclass(frozen=True)
-class Farewell:
-    """A core's last message. ``how`` follows "core 2", and is a whole error message if a collective failed there."""
+class ExitNotice(NamedTuple):
+    """A rank's last message. ``how`` follows "core 2", and is a whole error message if a collective failed there."""
 
     how: str
     failed: bool = False
-    #: Nothing went wrong on that core, so the fault is in who calls or runs the collective.
+    #: Nothing went wrong on that rank, so the fault is in who calls or runs the collective.
     is_healthy: bool = False
     progress: Progress | None = None
 
 
-class Absent(Exception):
-    """A core will not answer."""
+@dataclasses.dataclass
+class PeerGone(Exception):
+    """A rank will not answer."""
 
-    def __init__(self, ordinal: int, farewell: Farewell) -> None:
-        super().__init__(ordinal, farewell)
-        self.ordinal, self.farewell = ordinal, farewell
+    rank: int
+    notice: ExitNotice
 
 
 class _Peer:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
-        self._socket, self._unsent, self._unread, self._ended = connection, bytearray(), bytearray(), False
+        self.socket, self._unsent, self._unread = connection, bytearray(), bytearray()
 
-    def queue(self, data: bytes) -> None:
-        self._unsent += _NUMBER.pack(len(data))
+    def send(self, data: bytes = b"") -> bool:
+        """Queue ``data``, send as much as the socket takes now, and return whether anything is left."""
         self._unsent += data
-
-    @property
-    def sending(self) -> bool:
-        return bool(self._unsent)
-
-    def send(self) -> None:
         try:
             while self._unsent:
-                del self._unsent[: self._socket.send(self._unsent, socket.MSG_NOSIGNAL)]
+                del self._unsent[: self.socket.send(self._unsent, socket.MSG_NOSIGNAL)]
         except BlockingIOError:
-            pass
-        except OSError:  # The other side has gone, and receive() says why.
+            return True
+        except OSError:  # the other side has gone, and receive() says why
             self._unsent.clear()
+        return False
 
     def receive(self) -> Any:
-        """The next message, or None if it has not come yet."""
+        """Return the next message, or None if it has not come yet."""
+        nothing: ExitNotice | None = ExitNotice("has gone: its process has ended")
         try:
-            while data := self._socket.recv(1 << 18):
+            for data in iter(lambda: self.socket.recv(1 << 18), b""):
                 self._unread += data
-            self._ended = True
         except BlockingIOError:
-            pass
+            nothing = None
         except OSError:
-            self._ended = True
-        start = _NUMBER.size
-        if len(self._unread) >= start and len(self._unread) >= (end := start + _NUMBER.unpack_from(self._unread)[0]):
-            message = pickle.loads(self._unread[start:end])
-            del self._unread[:end]
-            return message
-        return Farewell("has gone: its process has ended") if self._ended else None
-
-    def fileno(self) -> int:
-        return self._socket.fileno()
-
-    def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # A forked DataLoader worker may hold the descriptor too.
-        self._socket.close()
+            pass
+        end = _HEADER + int.from_bytes(self._unread[:_HEADER], "big")
+        if len(self._unread) < end:
+            return nothing
+        message = pickle.loads(self._unread[_HEADER:end])
+        del self._unread[:end]
+        return message
 
 
 class Network:
-    def __init__(self, address: str, ordinal: int, world: int, timeout: float) -> None:
-        """Connect to every other core. Their sockets' paths begin with the address."""
-        self._ordinal, self._timeout = ordinal, timeout
-        self._peers: dict[int, _Peer] = {}
-        deadline = time.monotonic() + timeout
-        with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(f"{address}-{ordinal}")
-            listener.listen(world)
-            listener.settimeout(timeout)
+    def __init__(self, address: str, rank: int, world_size: int, timeout: float) -> None:
+        """Connect to every other rank. The sockets' paths begin with the address."""
+        self._rank, self._timeout = rank, timeout
+        try:
+            self._peers = {other: _Peer(self._connect(address, other)) for other in range(world_size) if other != rank}
+        except TimeoutError:
+            raise CollectiveError(f"Not all {world_size} cores had started after {timeout:g} s.") from None
+
+    def _connect(self, address: str, other: int) -> socket.socket:
+        """Of two ranks, the lower one listens. All take their peers in ascending order, so none waits in a circle."""
+        path = f"{address}-{min(self._rank, other)}-{max(self._rank, other)}"
+        with socket.socket(socket.AF_UNIX) as own:
+            if other < self._rank:
+                if not threads.poll(lambda: not own.connect_ex(path), self._timeout):
+                    raise TimeoutError
+                return own.dup()
+            own.bind(path)
             try:
-                for other in range(ordinal):
-                    self._peers[other] = _Peer(self._dial(f"{address}-{other}", deadline))
-                while len(self._peers) < world - 1:
-                    connection = listener.accept()[0]
-                    (other,) = _NUMBER.unpack(connection.recv(_NUMBER.size, socket.MSG_WAITALL))
-                    self._peers[other] = _Peer(connection)
-            except TimeoutError:
-                raise CollectiveError(f"Not all {world} cores had started after {timeout:g} s.") from None
+                own.listen()
+                own.settimeout(self._timeout)
+                return own.accept()[0]
             finally:
-                os.unlink(f"{address}-{ordinal}")
+                os.unlink(path)
 
-    def _dial(self, path: str, deadline: float) -> socket.socket:
-        connection = socket.socket(socket.AF_UNIX)
-        while connection.connect_ex(path):
-            if time.monotonic() > deadline:
-                connection.close()
-                raise TimeoutError
-            time.sleep(0.01)
-        connection.sendall(_NUMBER.pack(self._ordinal))
-        return connection
-
-    def exchange(self, members: Sequence[int], message: Any) -> list[Any]:
-        """Send a message to the members, and return each one's, in their order. Raises Absent."""
-        peers = {member: self._peers[member] for member in members if member != self._ordinal}
-        messages, data = {self._ordinal: message}, pickle.dumps(message)
-        for peer in peers.values():
-            peer.queue(data)
-        deadline = time.monotonic() + self._timeout
+    def exchange(self, members: Sequence[int], message: T) -> list[T]:
+        """Send a message to the members, and return each one's, in their order. Raises ``PeerGone``."""
+        peers = {member: self._peers[member] for member in members if member != self._rank}
+        messages: dict[int, Any] = {**dict.fromkeys(members), self._rank: message}
+        data, deadline = _serialize(message), time.monotonic() + self._timeout
         while True:
+            poll, late = select.poll(), []
             for member, peer in peers.items():
-                peer.send()
-                if member not in messages and (received := peer.receive()) is not None:
-                    messages[member] = received
-            if gone := [(member, one) for member, one in messages.items() if isinstance(one, Farewell)]:
-                # A core that left by itself is the cause, and one whose collective failed is an effect.
-                raise Absent(*min(gone, key=lambda item: item[1].failed))
-            late = [member for member, peer in peers.items() if member not in messages or peer.sending]
+                is_sending = peer.send(data)
+                messages[member] = messages[member] or peer.receive()
+                events = select.POLLOUT * is_sending | select.POLLIN * (not messages[member])
+                if events:
+                    poll.register(peer.socket, events)
+                    late.append(member)
+            data = b""
+            gone = [PeerGone(member, one) for member, one in messages.items() if isinstance(one, ExitNotice)]
+            if gone:  # a rank that left by itself is the cause, and one whose collective failed is an effect
+                raise min(gone, key=lambda one: one.notice.failed)
             if not late:
-                return [messages[member] for member in members]
-            if not _wait([peers[member] for member in late if member not in messages], list(peers.values()), deadline):
-                raise Absent(late[0], Farewell(f"had not joined it after {self._timeout:g} s", is_healthy=True))
+                return list(messages.values())
+            if not poll.poll(min(max(deadline - time.monotonic(), 0) * 1000, _LONGEST_POLL_MS)):
+                raise PeerGone(late[0], ExitNotice(f"had not joined it after {self._timeout:g} s", is_healthy=True))
 
-    def close(self, farewell: Farewell) -> None:
-        """Leave, and tell whoever waits for this core from now on why it will not come."""
-        peers, self._peers = list(self._peers.values()), {}
+    def close(self, notice: ExitNotice) -> None:
+        """Leave, and tell whoever waits for this rank from now on why it will not come."""
+        peers, self._peers = self._peers.values(), {}
+        slow = [peer for peer in peers if peer.send(_serialize(notice))]
+        threads.poll(lambda: not sum(map(_Peer.send, slow)), _EXIT_NOTICE_TIMEOUT)
         for peer in peers:
-            peer.queue(pickle.dumps(farewell))
-        deadline = time.monotonic() + _FAREWELL_TIMEOUT
-        while any(peer.sending for peer in peers) and _wait([], peers, deadline):
-            for peer in peers:
-                peer.send()
-        for peer in peers:
-            peer.close()
+            with peer.socket, contextlib.suppress(OSError):
+                peer.socket.shutdown(socket.SHUT_RDWR)  # a forked DataLoader worker may hold the descriptor too
 
 
-def _wait(awaited: list[_Peer], peers: list[_Peer], deadline: float) -> bool:
-    """Wait until an awaited peer has something to read, or a peer can take more. False once the deadline has passed."""
-    poll = select.poll()
-    for peer in peers:
-        if events := select.POLLIN * (peer in awaited) | select.POLLOUT * peer.sending:
-            poll.register(peer, events)
-    return bool(poll.poll(min(max(deadline - time.monotonic(), 0) * 1000, 2**31 - 1)))
+def _serialize(message: object) -> bytes:
+    data = pickle.dumps(message)
+    return len(data).to_bytes(_HEADER, "big") + data
