@@ -1,127 +1,134 @@
 """``log_model``: uploads checkpoints as artifacts, each once, from whichever process gets to it.
 
-The writer posts each checkpoint in the shared folder as it is saved, so that the launcher can upload it if the writer
-dies. A checkpoint that is saved asynchronously may not exist until some time after it was posted.
+The writer lists each checkpoint in the shared folder as it is saved, so that the main process can upload it if the
+writer dies. A checkpoint that is saved asynchronously may not exist until some time after it was listed.
 """
 
-import functools
+import contextlib
 import itertools
-import os
-import threading
-from concurrent.futures import Future
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import wandb
 from fsspec.core import url_to_fs
 
-from lightning_wandb_xla import deadline
-from lightning_wandb_xla.features.base import Feature
-from lightning_wandb_xla.features.channel import Channel
-from lightning_wandb_xla.job import notes
-from lightning_wandb_xla.ranks.cores import Core
-from lightning_wandb_xla.run.connection import Connection
+from lightning_wandb_xla.client import annotate
+from lightning_wandb_xla.client.client import RunClient
+from lightning_wandb_xla.rank import Rank
+from lightning_wandb_xla.session.plugins import Plugin, Workers
+from lightning_wandb_xla.util import threads
+from lightning_wandb_xla.util.timeouts import timeouts
 
-Checkpoint = dict[str, Any]  # its path, name, aliases, metadata and policy
+if TYPE_CHECKING:
+    from lightning_wandb_xla.session.session import Session
+
+#: Its path, name, aliases, metadata and policy.
+Checkpoint = dict[str, Any]
+#: Files in the shared folder: the checkpoints that each callback keeps, and each path's uploaded version.
+_KEPT, _DONE = "checkpoints-kept", "checkpoints-done"
 _EXTRAS = ". For gs:// and s3://, wandb needs its extra: pip install 'wandb[gcp]' or 'wandb[aws]'."
 
 
-class UploadCheckpoints(Feature):
-    def __init__(self, channel: Channel) -> None:
-        super().__init__(channel)
-        self._missing: dict[str, Checkpoint] = {}  # due now, but not yet on disk
-        self._failed: dict[str, Checkpoint] = {}  # tried again as a stage ends, and as the run does
-        self._lock = threading.RLock()
-        self._looking: Future[None] | None = None
+class UploadCheckpoints(Plugin):
+    def __init__(self, session: "Session") -> None:
+        super().__init__(session)
+        self._folder = session.job.folder
+        #: Due now, but not yet on disk. While there is one, a thread looks for it.
+        self._missing: dict[str, Checkpoint] = {}
+        #: Tried again as a stage ends, and as the run does.
+        self._failed: dict[str, Checkpoint] = {}
+        self._is_looking = False
+        #: It is held across an upload, so that the run cannot end during one.
+        self._lock = threads.new_lock()
 
-    def on_checkpoints(self, source: str, checkpoints: list[Checkpoint], are_due: bool) -> None:
-        with self._lock:
-            self.channel.folder.post(notes.CHECKPOINTS, {**self._note(notes.CHECKPOINTS), source: checkpoints})
-        if are_due:
-            self._upload(checkpoints)
+    def report(self, source: str, checkpoints: list[Checkpoint], are_due: bool) -> None:
+        """Note what one of the writer's callbacks keeps now. Unless they ``are_due``, the stage's end uploads them."""
+        with self.session.warnings.warn_on_error("upload a checkpoint"):
+            self._put(_KEPT, source, checkpoints)
+            if are_due:
+                self._upload(checkpoints)
 
-    def on_tick(self) -> None:
-        """Look for the missing ones in a thread of its own, so that a long upload holds up no other feature."""
-        if self._missing and (self._looking is None or self._looking.done()):
-            self._looking = deadline.start(lambda: self._upload([]))
-
-    def on_core_end(self, core: Core, error: BaseException | None) -> None:
-        if self.channel.is_written_by(core):
+    @contextlib.contextmanager
+    def on_rank(self, rank: Rank) -> Iterator[None]:
+        yield
+        if self.session.writes_for_host(rank):
             self._upload_all()
 
-    def on_stage_end(self, had_workers: bool) -> None:
-        if had_workers:
-            self.before_last_flush()
+    @contextlib.contextmanager
+    def on_launch(self, workers: Workers | None) -> Iterator[None]:
+        yield
+        if workers:
+            self.on_finish(None)
 
-    def before_last_flush(self) -> None:
+    def on_finish(self, client: RunClient | None) -> None:
         """Upload the rest, and warn of those that are missing: they will not appear any more."""
         with self._lock:
             self._upload_all()
-            missing, self._missing = self._missing, {}
-            for path in missing:
-                self.channel.folder.post(notes.UPLOADED, {**self._note(notes.UPLOADED), path: []})
-                self.channel.once(path, f"log_model did not upload {path}: it cannot be found")
-
-    def _note(self, name: str) -> dict[str, Any]:
-        return self.channel.folder.read(name) or {}
+            while self._missing:
+                path, _ = self._missing.popitem()
+                self._put(_DONE, path, [])
+                self._warn(path, "it cannot be found")
 
     def _upload_all(self) -> None:
         with self._lock:
             failed, self._failed = self._failed, {}
-            self._upload([*failed.values(), *itertools.chain(*self._note(notes.CHECKPOINTS).values())])
+            self._upload(itertools.chain(failed.values(), *self._read(_KEPT).values()))
 
-    def _upload(self, checkpoints: list[Checkpoint]) -> None:
+    def _upload(self, checkpoints: Iterable[Checkpoint]) -> None:
         """Upload those that are new or have changed, and any that were missing before."""
-        connection = self.channel.connection
-        if connection is None or connection.run is None or connection.handle.service is None:
+        client = self.session.host_client
+        if not (client and client.run and client.info.service):
             return
         with self._lock:
-            due, self._missing = {**self._missing, **{one["path"]: one for one in checkpoints}}, {}
-            done = self._note(notes.UPLOADED)
-            for stamp, path in sorted((_stamp(path), path) for path in due):
-                if not stamp and path not in done:
+            due, self._missing = self._missing | {one["path"]: one for one in checkpoints}, {}
+            done = self._read(_DONE)
+            for version, path in sorted((_version(path), path) for path in due):
+                if not version and path not in done:
                     self._missing[path] = due[path]
-                elif stamp and stamp != done.get(path) and self._send(connection, due[path]):
-                    done = {**done, path: stamp}
-                    self.channel.folder.post(notes.UPLOADED, done)
+                elif version and version != done.get(path):
+                    self._send(client, due[path], version)
+            if self._missing and not self._is_looking:
+                self._is_looking = True
+                threads.run_in_thread("upload a checkpoint", self._look_again)
 
-    def _send(self, connection: Connection, checkpoint: Checkpoint) -> bool:
+    def _look_again(self) -> None:
+        time.sleep(timeouts.tick)
+        self._is_looking = False
+        self._upload([])
+
+    def _send(self, client: RunClient, checkpoint: Checkpoint, version: list[int | str]) -> None:
         path = checkpoint["path"]
         try:
-            if connection.is_dead:
+            if client.is_dead:
                 raise OSError("wandb's service has died")
-            connection.call(functools.partial(_log, connection.run, checkpoint))
-            return True
+            client.call(lambda run: annotate.log_checkpoint(run, checkpoint))
+            self._put(_DONE, path, version)
         except Exception as error:
             self._failed[path] = checkpoint
-            self.channel.once(path, f"log_model did not upload {path}: {error}{_EXTRAS if _is_remote(path) else ''}")
-            return False
+            self._warn(path, f"{error}{_EXTRAS * _is_remote(path)}")
+
+    def _warn(self, path: str, reason: str) -> None:
+        self.session.warnings.warn_once(path, f"log_model did not upload {path}: {reason}")
+
+    def _read(self, name: str) -> dict[str, Any]:
+        return self._folder.read(name) or {}
+
+    def _put(self, name: str, key: str, value: object) -> None:
+        self._folder.write(name, {**self._read(name), key: value})
 
 
 def _is_remote(path: str) -> bool:
     return "://" in path.removeprefix("file://")
 
 
-def _stamp(path: str) -> list[Any]:
+def _version(path: str) -> list[int | str]:
     """Return a value that changes when the checkpoint is written, and is empty if there is none. Older sorts first."""
     try:
         if _is_remote(path):
-            fs, inner = url_to_fs(path)
-            return [0, str(fs.ukey(inner))]
+            files, inner = url_to_fs(path)
+            return [0, str(files.ukey(inner))]
         local = Path(path.removeprefix("file://"))
-        files = [file for file in local.rglob("*") if file.is_file()] if local.is_dir() else [local]
-        return [max(file.stat().st_mtime_ns for file in files), ""]
+        return [max(one.stat().st_mtime_ns for one in (local, *local.rglob("*")) if one.is_file())]
     except Exception:  # each fsspec backend has errors of its own
         return []
-
-
-def _log(run: Any, checkpoint: Checkpoint) -> None:
-    artifact = wandb.Artifact(name=checkpoint["name"], type="model", metadata=checkpoint["metadata"])
-    path = checkpoint["path"].removeprefix("file://")
-    if _is_remote(path):
-        artifact.add_reference(path, name="model.ckpt", checksum=False)
-    elif os.path.isdir(path):
-        artifact.add_dir(path, name="model.ckpt", policy=checkpoint["policy"])
-    else:
-        artifact.add_file(path, name="model.ckpt", policy=checkpoint["policy"])
-    run.log_artifact(artifact, aliases=checkpoint["aliases"])

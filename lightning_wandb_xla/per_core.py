@@ -1,125 +1,112 @@
-"""``per_core``: carries each core's own values to the one process on its host that writes them.
+"""``per_core``: carries each rank's own values to the one process on its host that writes them.
 
-They travel as notes in the shared folder, so a core never waits for another, and no collective is added. Guaranteed:
-one core's rows stay in order, and the backlog is bounded. Not guaranteed: that the cores' values for one step share a
+They travel as files in the shared folder, so a rank never waits for another, and no collective is added. Guaranteed:
+one rank's rows stay in order, and the backlog is bounded. Not guaranteed: that the ranks' values for one step share a
 row.
 """
 
+import collections
+import contextlib
+import functools
 import itertools
 import os
-import threading
-import time
-from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_wandb_xla import deadline
-from lightning_wandb_xla.features.base import Feature
-from lightning_wandb_xla.features.channel import Channel
-from lightning_wandb_xla.job import failures, notes
+from lightning_wandb_xla import loop
+from lightning_wandb_xla.client.client import RunClient
+from lightning_wandb_xla.client.rows import STEP_KEY, Row, RowKind, Values
 from lightning_wandb_xla.job.folder import SharedFolder
-from lightning_wandb_xla.metrics import steps
-from lightning_wandb_xla.metrics.values import Sink
-from lightning_wandb_xla.ranks import cores
-from lightning_wandb_xla.ranks.cores import Core
-from lightning_wandb_xla.run.rows import Row, RowKind
-from lightning_wandb_xla.upstream import xla, xla_counters
-from lightning_wandb_xla.upstream.lightning_metrics import step_key
+from lightning_wandb_xla.rank import Rank, thread_key
+from lightning_wandb_xla.session.plugins import Plugin
+from lightning_wandb_xla.util import threads, xla
+from lightning_wandb_xla.util.timeouts import timeouts
 
-BACKLOG = 10_000
-#: How long the host's writing process waits for the other cores' last rows.
-DEADLINE = 10.0
+if TYPE_CHECKING:
+    from lightning_wandb_xla.session.session import Session
+
+_MOST_WAITING = 10_000
+_NOT_SHARED = "this rank does not share the writer's temporary folder, which per_core needs"
 
 
-class PerCore(Feature):
-    def __init__(self, channel: Channel) -> None:
-        super().__init__(channel)
+class PerCore(Plugin):
+    def __init__(self, session: "Session") -> None:
+        super().__init__(session)
+        self._job = session.job
         self._outboxes: dict[int, Outbox] = {}
-        self._collecting = threading.RLock()
+        self._collecting = threads.new_lock()
 
-    def on_row(self, row: Row, core: Core) -> tuple[Row, Sink] | None:
+    def on_row(self, row: Row, rank: Rank) -> None:
         if row.own is None:
-            return None
-        if core.ordinal not in self._outboxes:
-            self._outboxes[core.ordinal] = Outbox(self.channel.folder, core.ordinal)
-            steps.listen(self._outboxes[core.ordinal])
-        outbox = self._outboxes[core.ordinal]
-        return outbox.row_of(row.own), outbox
+            return
+        outbox = self._outboxes.get(rank.global_rank) or Outbox(self._job.folder, rank.global_rank)
+        self._outboxes[rank.global_rank] = outbox
+        row.record_next = functools.partial(self.session.recorder.record, outbox.make_row(row.own), outbox)
 
-    def on_open(self) -> None:
-        self.channel.folder.post(notes.COLLECTOR)
-        self.on_tick()  # an earlier process's rows come before ours, whose numbers start again
+    def on_tick(self, client: RunClient | None) -> None:
+        """Collect the rows, unless the ranks run elsewhere. If the main process collected too, they would swap rows."""
+        pids = [status.pid for status in self._job.running()]
+        if not pids or os.getpid() in pids:
+            self._collect()
 
-    def on_tick(self) -> None:
-        """Collect the rows, unless the writer runs elsewhere. If the launcher collected too, they would swap rows."""
-        if not failures.run_only_elsewhere(self.channel.folder):
-            self.before_last_flush()
+    @contextlib.contextmanager
+    def on_rank(self, rank: Rank) -> Iterator[None]:
+        session, job = self.session, self._job
 
-    def on_core_end(self, core: Core, error: BaseException | None) -> None:
-        channel = self.channel
-        if outbox := self._outboxes.get(core.ordinal):
-            channel.sender.flush()
-            cause = "this rank does not share the writer's temporary folder, which per_core needs"
-            channel.losses.add(cause, outbox.take_back())
-        if channel.is_written_by(core):
-            if not failures.is_failure(error):
-                deadline.poll(lambda: self._have_others_left(core), DEADLINE)
-            self.before_last_flush()
+        def have_others_left() -> bool:
+            return all(status.rank == rank for status in job.running()) or job.outcome().has_ended_early
 
-    def _have_others_left(self, core: Core) -> bool:
-        return set(failures.running(self.channel.folder)) <= {core.ordinal} or failures.has_ended_early(
-            self.channel.folder
-        )
+        self._collect()  # an earlier process's rows come before ours, whose numbers start again
+        yield
+        session.sender.flush()
+        if not session.is_active:  # another thread is ending the run, as on SIGTERM, and has no time to wait
+            return
+        if session.writes_for_host(rank):
+            threads.poll(have_others_left, timeouts.per_core)
+            self._collect()
+        elif not (job.main_run.is_on_this_host() or job.host_run.is_on_this_host()):
+            session.lost_rows.add(_NOT_SHARED, len(list(_take(job.folder))))
 
-    def before_last_flush(self) -> None:
-        if self.channel.connection is not None:
-            with self._collecting:
-                collect(self.channel.folder, self.channel.send)
-
-    def close(self) -> None:
+    def on_finish(self, client: RunClient | None) -> None:
         for outbox in self._outboxes.values():
-            steps.forget(outbox)
+            loop.forget(outbox)
+        self._collect()
 
-    on_fork = close
+    def _collect(self) -> None:
+        client = self.session.host_client
+        if client:
+            with self._collecting:
+                collect(self._job.folder, client.send)
 
 
-class Outbox:
-    """Posts one core's rows. It listens to optimizer steps, to time them."""
+class Outbox(loop.StepTimer):
+    """Times one rank's steps, and is the sink that puts its rows into the shared folder."""
 
-    def __init__(self, folder: SharedFolder, ordinal: int) -> None:
-        self._folder, self._ordinal, self._thread_core = folder, ordinal, cores.thread_ordinal()
+    def __init__(self, folder: SharedFolder, rank: int) -> None:
+        self._folder, self._rank = folder, rank
+        self._thread_key = thread_key()
         self._numbers = itertools.count()
-        self._last_step_end: float | None = None
-        self._step_seconds, self._step_count = 0.0, 0  # since the last row
+        loop.listen(self)
 
     def wants(self, optimizer: Optimizer) -> bool:
-        return cores.thread_ordinal() == self._thread_core
+        return thread_key() == self._thread_key
 
-    def before_step(self, optimizer: Optimizer) -> None:
-        pass
-
-    def after_step(self, optimizer: Optimizer) -> None:
-        now = time.perf_counter()
-        if self._last_step_end is not None:
-            self._step_seconds += now - self._last_step_end
-            self._step_count += 1
-        self._last_step_end = now
-
-    def row_of(self, own: dict[str, Any]) -> Row:
-        """Return the scalars among these values under this core's keys, with its step time and its compiles."""
+    def make_row(self, own: Values) -> Row:
+        """Return the scalars among these values under this rank's keys, with its step time and its compiles."""
         data = {key: value for key, value in own.items() if _is_scalar(value) and key != "epoch"}
-        if self._step_count:
-            data["step_time"] = self._step_seconds / self._step_count
-        self._step_seconds, self._step_count = 0.0, 0
-        if xla.runtime():
-            data["xla_compiles"] = xla_counters.compiles()
-        shared = (step_key(), "_timestamp")
-        return Row({key if key in shared else f"per_core/{key}/{self._ordinal}": value for key, value in data.items()})
+        if self.timed_steps:
+            data["step_time"] = self.take_step_time()
+        if xla.is_running():
+            from lightning_wandb_xla.xla import counters
 
-    def freeze(self, key: str, value: Any) -> dict[str, Any]:
+            data["xla_compiles"] = counters.compiles()
+        shared = {key: data.pop(key) for key in (STEP_KEY, "_timestamp") if key in data}
+        return Row({f"per_core/{key}/{self._rank}": value for key, value in data.items()} | shared)
+
+    def serialize(self, key: str, value: object, is_media: bool) -> Values:
         return {}
 
     def refuse(self, key: object, error: object) -> None:
@@ -127,21 +114,13 @@ class Outbox:
 
     def add(self, row: Row) -> None:
         number = next(self._numbers)
-        is_full = self._folder.has(self._name(number - BACKLOG))
-        if is_full or not self._folder.post(self._name(number), row.data, keep=False):
+        is_full = self._folder.read(self._name(number - _MOST_WAITING))
+        if is_full or not self._folder.write(self._name(number), row.data, remember=False):
             raise OSError("no process on this host is taking the per_core values")
 
-    def take_back(self) -> int:
-        """Remove the rows that no one will ever collect, and count them."""
-        if self._folder.has(notes.COLLECTOR):
-            return 0
-        mine = [name for name in self._folder.read_all(notes.CORE_ROW.each) if name.endswith(f"-{self._ordinal}")]
-        self._folder.remove(*mine)
-        return len(mine)
-
     def _name(self, number: int) -> str:
-        """Return a row's note. It has the process id, since a plain child of the writer has its ordinal too."""
-        return notes.CORE_ROW.of(f"{number:012d}", os.getpid(), self._ordinal)
+        """Return a row's file. It has the process id, since a plain child of the writer has its rank too."""
+        return f"row-{number:012d}-{os.getpid()}-{self._rank}"
 
 
 def _is_scalar(value: object) -> bool:
@@ -150,13 +129,21 @@ def _is_scalar(value: object) -> bool:
     return isinstance(value, int | float) or getattr(value, "shape", None) == ()
 
 
+def _take(folder: SharedFolder) -> Iterator[tuple[str, Values]]:
+    """Remove and yield each row, with its file's name. Of several processes that try at once, one gets it."""
+    for name, data in folder.read_all("row-").items():
+        with contextlib.suppress(OSError):
+            os.unlink(folder.path / name)
+            yield name, data
+
+
 def collect(folder: SharedFolder, write: Callable[[Row], None]) -> None:
-    """Take what has been posted. The cores' nth rows become one if they are for the same step."""
-    rows: dict[tuple[str, Any, int], dict[str, Any]] = {}
-    seen: Counter[tuple[str, str]] = Counter()  # two processes of one ordinal have the same keys, so never share a row
-    for name, data in folder.take_all(notes.CORE_ROW.each).items():
-        _, number, _, ordinal = name.split("-")
-        seen[number, ordinal] += 1
-        rows.setdefault((number, data.get(step_key()), seen[number, ordinal]), {}).update(data)
+    """Write the rows that wait in the folder. The ranks' nth rows become one if they are for the same step."""
+    rows: dict[object, Values] = {}
+    seen: collections.Counter[object] = collections.Counter()  # two processes of one rank have the same keys
+    for name, data in _take(folder):
+        _, number, _, rank = name.split("-")
+        seen[number, rank] += 1
+        rows.setdefault((number, data.get(STEP_KEY), seen[number, rank]), {}).update(data)
     for data in rows.values():
         write(Row(data, kind=RowKind.SEPARATE))

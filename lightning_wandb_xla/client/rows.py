@@ -39,6 +39,8 @@ class Row:
     own: Values | None = None
     #: Gets the values once they are plain, on whichever rank has set it, and in any thread.
     on_read: Callable[[Values], None] | None = None
+    #: Records a plugin's own row after this one. Within ``on_row``, an error of the device would become a warning.
+    record_next: Callable[[], None] | None = None
 
     @classmethod
     def of_user(cls, data: Mapping[str, object], step: SupportsIndex | None, commit: bool | None) -> "Row":

@@ -8,13 +8,16 @@ import common
 import pytest
 import torch
 from harness import until
+from internals import session_of
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.features import checkpoints
-from lightning_wandb_xla.job import failures
-from lightning_wandb_xla.notices import LoggingWarning
+from lightning_wandb_xla.client import annotate
+from lightning_wandb_xla.log_model import UploadCheckpoints
+from lightning_wandb_xla.rank import Rank
+from lightning_wandb_xla.session import failures
+from lightning_wandb_xla.util.log import LoggingWarning
 
 
 def uploads(server, log_model, checkpoint, **settings):
@@ -104,8 +107,8 @@ def test_a_remote_checkpoint_that_wandb_cannot_refer_to_names_the_extras(online,
 
 
 def test_a_failed_upload_is_tried_again(online, monkeypatch):
-    log, calls = checkpoints._log, itertools.count()
-    monkeypatch.setattr(checkpoints, "_log", lambda *args: log(*args) if next(calls) else 1 / 0)
+    log, calls = annotate.log_checkpoint, itertools.count()
+    monkeypatch.setattr(annotate, "log_checkpoint", lambda *args: log(*args) if next(calls) else 1 / 0)
     with pytest.warns(LoggingWarning, match="did not upload .*0.ckpt"):
         found = uploads(
             online, "all", ModelCheckpoint(filename="{epoch}", auto_insert_metric_name=False, save_top_k=-1)
@@ -115,11 +118,29 @@ def test_a_failed_upload_is_tried_again(online, monkeypatch):
 
 def test_a_long_upload_does_not_hold_up_the_failure_report(online, here, monkeypatch):
     began, may_end = threading.Event(), threading.Event()
-    monkeypatch.setattr(checkpoints, "_log", lambda *args: began.set() or may_end.wait(200))
+    monkeypatch.setattr(annotate, "log_checkpoint", lambda *args: began.set() or may_end.wait(200))
     with XlaSafeWandbLogger(log_model="all") as logger:
-        logger._session.checkpoint_saved("callback", [{"path": str(here / "late.ckpt")}], are_due=True)
+        session_of(logger).activate(has_other_processes=True)
+        session_of(logger).plugin(UploadCheckpoints).report(
+            "callback", [{"path": str(here / "late.ckpt")}], are_due=True
+        )
         (here / "late.ckpt").touch()
         assert began.wait(60)
-        failures.post(logger._session._context.folder, 1, failures.cause_of(1, ValueError()))
+        session_of(logger).job.add_cause(Rank(1, 2, 1, 0), failures.cause_of(Rank(1, 2, 1, 0), ValueError()))
         until(lambda: "failed" in online.runs[0].tags, 30)
         may_end.set()
+
+
+def test_one_process_neither_ticks_nor_lists_the_shared_folder_while_it_trains(online, monkeypatch):
+    listed, seen, listdir = [], [], os.listdir
+
+    def begin(trainer, model):
+        monkeypatch.setattr(os, "listdir", lambda path=".": listed.append(str(path)) or listdir(path))
+
+    with XlaSafeWandbLogger(log_model="all") as logger:
+        session = session_of(logger)
+        watcher = LambdaCallback(on_train_start=begin, on_train_end=lambda *_: seen.extend(["ended", *listed]))
+        callbacks = [ModelCheckpoint(), watcher]
+        common.trainer(logger, callbacks=callbacks, enable_checkpointing=True, max_epochs=2).fit(common.Regression())
+        assert not session.needs_ticks
+    assert len(online.runs[0].artifacts) == 2 and seen and str(session.job.folder.path) not in seen

@@ -1,14 +1,19 @@
 import os
+import time
 from unittest import mock
 
 import common
 import pytest
+import torch
 from harness import STEP, Job, without_times, xla
+from internals import session_of
 
-from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.features import per_core
+from lightning_wandb_xla import XlaSafeWandbLogger, loop, per_core
 from lightning_wandb_xla.job.folder import SharedFolder
+from lightning_wandb_xla.job.status import RankStatus
+from lightning_wandb_xla.rank import Rank
 from lightning_wandb_xla.testing import read_run
+from lightning_wandb_xla.util.timeouts import timeouts
 
 
 @pytest.fixture(
@@ -47,9 +52,14 @@ def test_watch_model_logs_once_a_watched_step(job):
     assert [step for step, _ in job.run().series("gradients/linear.weight")] == [1, 3]
 
 
-def post(folder, ordinal, values):
-    outbox = per_core.Outbox(folder, ordinal)
-    outbox.add(outbox.row_of(values))
+def post(folder, rank, values):
+    outbox = per_core.Outbox(folder, rank)
+    loop.forget(outbox)
+    outbox.add(outbox.make_row(values))
+
+
+def tick(logger):
+    session_of(logger).plugins.each(lambda plugin: plugin.on_tick(None))
 
 
 def test_the_main_rows_are_unchanged(here):
@@ -58,9 +68,7 @@ def test_the_main_rows_are_unchanged(here):
             logger.log_metrics({"a": 1}, 1)
             logger.finalize("success")
             logger.experiment.log({"half": 1}, commit=False)
-            logger._session._context.features.each(
-                lambda feature: feature.on_tick()
-            )  # the per-core row arrives in the middle of the user's
+            tick(logger)  # the per-core row arrives in the middle of the user's
             logger.experiment.log({"other half": 1})
             logger.log_metrics({"a": 2}, 2)
         rows = without_times(read_run(str(per_core)).history)
@@ -72,13 +80,13 @@ def test_the_main_rows_are_unchanged(here):
 
 def test_the_launcher_leaves_the_rows_to_a_writer_that_is_running(here):
     with XlaSafeWandbLogger(per_core=True) as logger:
-        folder, features = logger._session._context.folder, logger._session._context.features
-        folder.post("running-0", os.getppid())
+        folder = session_of(logger).job.folder
+        folder.write("status-0", RankStatus(Rank(0, 2, 0, 0), os.getppid(), running=True))
         post(folder, 1, {"a": 1, STEP: 0})
-        features.each(lambda feature: feature.on_tick())
+        tick(logger)
         assert len(folder.read_all("row-")) == 1
-        folder.remove("running-0")
-        features.each(lambda feature: feature.on_tick())
+        folder.remove("status-0")
+        tick(logger)
         assert folder.read_all("row-") == {}
     assert read_run(here).series("per_core/a/1") == [(0, 1)]
 
@@ -109,3 +117,29 @@ def test_ranks_with_different_temporary_folders(tmp_path, shared):
     assert [message.partition(" because this rank does not share")[0] for message in job.warnings] == (
         [] if shared else ["Rows are being lost", "Rows that did not reach the run: 5"]
     )
+
+
+def test_an_error_of_the_device_reaches_the_script(here):
+    """A device raises it once, at whichever read comes first."""
+
+    class FailsOnce(torch.Tensor):
+        errors = [RuntimeError("out of memory")]
+
+        def item(self):
+            if self.errors:
+                raise self.errors.pop()
+            return 0.0
+
+    with XlaSafeWandbLogger(per_core=True) as logger, pytest.raises(RuntimeError, match="out of memory"):
+        logger.log_metrics({"a": torch.ones(()).as_subclass(FailsOnce)}, 0)
+
+
+def test_a_run_that_another_thread_ends_waits_for_no_rank(here, monkeypatch):
+    """SIGTERM's thread has less time than that wait may take."""
+    monkeypatch.setattr(timeouts, "per_core", 60)
+    session = session_of(XlaSafeWandbLogger(per_core=True))
+    session.plugins.start_rank(Rank(0, 2, 0, 0))
+    session.job.folder.write("status-1", RankStatus(Rank(1, 2, 1, 0), os.getppid(), running=True))
+    start = time.monotonic()
+    session.end_run(None)
+    assert time.monotonic() - start < 50 and read_run(here).exit_code == 0
