@@ -11,18 +11,19 @@ import pytest
 import torch
 import wandb
 from harness import Job
+from internals import session_of
 from lightning.pytorch.cli import LightningCLI
 
 from lightning_wandb_xla import WandbSaveConfigCallback, XlaSafeWandbLogger
-from lightning_wandb_xla.job import credentials
 from lightning_wandb_xla.testing import check
+from lightning_wandb_xla.util import redact
 
 KEY = "5ec2e7" * 7
 
 
 @pytest.fixture(autouse=True)
 def no_key_is_known(monkeypatch):
-    monkeypatch.setattr(credentials, "_known", set())
+    monkeypatch.setattr(redact, "_known", set())
 
 
 def holders(server, *folders):
@@ -73,7 +74,7 @@ def test_a_key_is_written_nowhere(online, here, monkeypatch, route, eager):
         common.trainer(logger).fit(Careless(logger))
     Path("after.pickle").write_bytes(pickle.dumps([logger, wandb.config]))
     logger.finish()
-    assert holders(online, here, logger._session._context.folder.path) == []
+    assert holders(online, here, session_of(logger).job.folder.path) == []
     (run,) = online.runs
     assert run.config["word"] == "key" and "could not log in with <hidden> (at " in run.summary["failure"]
     assert torch.load("with-logger.ckpt", weights_only=False)["hyper_parameters"]["run_logger"].version == run.id
@@ -99,7 +100,7 @@ def test_a_key_in_the_clis_config(online, here, monkeypatch, where):
 
 
 def test_check_hides_every_known_key():
-    credentials.remember({"settings": {"api_key": "local-and-not-hexadecimal"}})
+    redact.remember(["local-and-not-hexadecimal"])
     assert check.redact("a local-and-not-hexadecimal b") == "a <key> b"
 
 
@@ -132,3 +133,10 @@ def test_the_scripts_objects_are_not_walked_and_their_text_has_no_key(online, he
     config = online.runs[0].config
     assert config["login"] == {"token": "<hidden>"} and "token='<hidden>'" in config["settings"]
     assert holders(online, here) == []
+
+
+def test_another_hosts_password_is_no_key(online, here, monkeypatch):
+    monkeypatch.setenv("NETRC", str(netrc := here / "netrc"))
+    netrc.write_text("machine example.org\n  login user\n  password an-ordinary-phrase\n")
+    XlaSafeWandbLogger(config={"text": "an-ordinary-phrase"}).finish()
+    assert online.runs[0].config == {"text": "an-ordinary-phrase"}

@@ -5,7 +5,7 @@ from unittest.mock import ANY
 
 import pytest
 from differential import ABSENT, Script, compare, differences, random_script
-from harness import ROOT
+from harness import ROOT, STEP
 from reports import line_of
 
 SAME = {
@@ -254,7 +254,10 @@ LISTED = {
         for later in range(11): Logger(id=f"later{later}", reinit="create_new").log_metrics({"a": 1})
         run.log({"late": 1})
         """,
-        {"runs/length": (12, 13)},
+        {
+            "runs/0/history/length": (1, 0),
+            **{f"runs/0/summary/{key}": (ANY, ABSENT) for key in ("late", "_step", STEP)},
+        },
     ),
     "Sweeps": Script(
         """

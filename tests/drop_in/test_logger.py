@@ -15,11 +15,12 @@ import pytest
 import torch
 import wandb
 from harness import STEP, Job, without_times
+from internals import session_of
 from lightning.pytorch.loggers import WandbLogger
 
 from lightning_wandb_xla import XlaRankCallback, XlaSafeWandbLogger
-from lightning_wandb_xla.notices import LoggingWarning
 from lightning_wandb_xla.testing import read_run, read_runs
+from lightning_wandb_xla.util.log import LoggingWarning
 
 
 def test_it_is_a_subclass_with_the_same_positional_parameters():
@@ -66,7 +67,7 @@ def test_rows_equal_the_stock_loggers(here):
 def test_a_value_is_the_one_at_logging_time(here):
     with XlaSafeWandbLogger() as logger:
         gate = threading.Event()
-        logger._session._context.channel.sender.put(gate.wait)
+        session_of(logger).sender.put(gate.wait)
         row = {"tensor": torch.tensor(1.0), "array": np.ones(2), "list": [1]}
         logger.log_metrics(row, 5)
         row["tensor"] += 1
@@ -78,7 +79,7 @@ def test_a_value_is_the_one_at_logging_time(here):
 
 def test_the_summary_and_the_step_wait_for_earlier_rows(here):
     with XlaSafeWandbLogger() as logger:
-        run, box, waiting = logger.experiment, logger._session._context.channel.sender, threading.Event()
+        run, box, waiting = logger.experiment, session_of(logger).sender, threading.Event()
         wait = box._progress.wait
         box._progress.wait = lambda timeout: waiting.set() or wait(timeout)
         box.put(waiting.wait)  # no row is sent until someone waits for it

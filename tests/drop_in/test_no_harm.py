@@ -16,12 +16,13 @@ import pytest
 import torch
 import wandb
 from harness import Job
+from internals import session_of
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.notices import LoggingWarning
-from lightning_wandb_xla.session import opener
 from lightning_wandb_xla.testing import read_run, read_runs
+from lightning_wandb_xla.util import console, threads
+from lightning_wandb_xla.util.log import LoggingWarning
 
 
 def test_everything_is_as_it_was_found_after_the_last_run(tmp_path):
@@ -87,7 +88,7 @@ def no_space(*args, **kwargs):
 def test_the_temporary_folder_is_emptied_or_full(here, monkeypatch, recwarn, fault):
     def fail(trainer, model):
         if fault == "emptied":
-            shutil.rmtree(logger._session._context.folder.path)
+            shutil.rmtree(session_of(logger).job.folder.path)
         if trainer.current_epoch == 2:
             raise KeyError("mine")
 
@@ -165,7 +166,7 @@ def test_writes_before_the_run_exists_are_kept_by_value(here, monkeypatch):
 
 def test_a_step_object_is_read_when_it_is_logged(here):
     with XlaSafeWandbLogger() as logger:
-        logger._session._context.channel.sender.put((gate := threading.Event()).wait, rows=0)
+        session_of(logger).sender.put((gate := threading.Event()).wait, rows=0)
         logger.experiment.log({"a": 1}, step=(step := torch.tensor(3)))
         step += 1
         gate.set()
@@ -179,7 +180,35 @@ def test_choosing_offline_at_the_login_prompt(online, monkeypatch, launch):
         for _ in range(2):
             with XlaSafeWandbLogger(eager=not launch) as logger:
                 if launch:
-                    opener.prepare_for_worker(logger._session._context)
+                    session_of(logger).prepare_for_worker()
                 logger.log_metrics({"a": 1}, 0)
     assert prompt.call_count == 1 and online.runs == []
     assert [(run.path.name[:7], run.series("a")) for run in read_runs(".")] == [("offline", [(0, 1)])] * 2
+
+
+def test_overlapping_trials_leave_nothing_on_the_streams(here):
+    before = dict(vars(sys.stdout)), dict(vars(sys.stderr))
+    first, second = (console.listening(lambda stream, text: heard.append(text)) for _ in range(2))
+    heard = []
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    sys.stdout.write("once")
+    second.__exit__(None, None, None)
+    assert heard == ["once"] and (vars(sys.stdout), vars(sys.stderr)) == before
+
+
+@pytest.mark.swallows
+def test_an_error_in_a_background_thread_is_seen():
+    with pytest.warns(LoggingWarning, match="Could not divide: ZeroDivisionError"):
+        threads.run_in_thread("divide", lambda: 1 / 0).result(60)
+
+
+def test_a_lock_that_another_thread_holds_is_free_in_a_forked_child():
+    lock, is_held, is_forked = threads.new_lock(), threading.Event(), threading.Event()
+    holder = threads.start_task(lambda: (lock.acquire(), is_held.set(), is_forked.wait(60), lock.release()))
+    is_held.wait(60)
+    child = os.fork()
+    if child == 0:
+        os._exit(not lock.acquire(blocking=False))
+    is_forked.set()
+    assert os.waitpid(child, 0)[1] == 0 and holder.result(60)

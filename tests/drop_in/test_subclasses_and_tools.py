@@ -18,8 +18,8 @@ from lightning.pytorch.tuner import Tuner
 from omegaconf import OmegaConf
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.notices import LoggingWarning
 from lightning_wandb_xla.testing import read_run, read_runs
+from lightning_wandb_xla.util.log import LoggingWarning
 
 
 def fit(logger, model=None, **kwargs):

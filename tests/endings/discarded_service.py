@@ -2,11 +2,11 @@
 
 from wandb.proto.wandb_server_pb2 import ServerRequest
 
-from lightning_wandb_xla.upstream import wandb_service
+from lightning_wandb_xla.client import service
 
-wandb_service.start()
-connection = wandb_service.connection()
+service.start()
+connection = service.connection()
 collect = connection.finalize(connection, ServerRequest())
-wandb_service.discard()
+service.discard()
 collect()
 connection._finalizer.close()  # waits for the thread

@@ -5,8 +5,9 @@ import sys
 import common
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.job import signals
-from lightning_wandb_xla.upstream import wandb_run
+from lightning_wandb_xla.client import run as wandb_run
+from lightning_wandb_xla.session import shutdown
+from lightning_wandb_xla.util.timeouts import timeouts
 
 
 def finish(*args, original=wandb_run.finish):
@@ -15,12 +16,12 @@ def finish(*args, original=wandb_run.finish):
     original(*args)
 
 
-def heard(*args, original=signals._OnTerm.__call__):
+def heard(*args, original=shutdown._Handler.__call__):
     common.note("signal")
     original(*args)
 
 
-wandb_run.finish, signals._OnTerm.__call__, signals.FINISH_DEADLINE = finish, heard, 100
+wandb_run.finish, shutdown._Handler.__call__, timeouts.sigterm_finish = finish, heard, 100
 logger = XlaSafeWandbLogger()
 for step, tag in common.tags(20):
     logger.log_metrics({"tag": tag}, step)

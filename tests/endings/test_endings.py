@@ -6,6 +6,7 @@ import signal
 import time
 
 import common
+import psutil
 import pytest
 from harness import Job, until, xla
 
@@ -223,3 +224,45 @@ def test_the_users_handler_does_not_run_in_a_child_that_is_half_set_up(tmp_path)
 def test_the_scripts_exit_handlers_can_log_whenever_they_were_registered(tmp_path):
     run = Job(tmp_path, "exit_handlers.py").wait().run()
     assert ([value for _, value in run.series("final")], run.exit_code) == (["last", "middle", "first"], 0)
+
+
+def waiting(folder, way, **kwargs):
+    job = Job(folder, "in_native_code.py", way, **kwargs)
+    (note,) = job.await_note("waiting")
+    until(lambda: psutil.Process(note["pid"]).status() == psutil.STATUS_SLEEPING)
+    return job
+
+
+@pytest.mark.parametrize(
+    ("way", "state"),
+    [
+        ("plain", (143, True, [])),
+        ("after_a_failure", (1, False, ["failed"])),
+        ("beside_an_event_loop", (143, True, [])),
+    ],
+)
+def test_sigterm_ends_a_process_that_waits_in_native_code(tmp_path, way, state):
+    job = waiting(tmp_path, way)
+    job.process.terminate()
+    run = job.wait(-signal.SIGTERM, seconds=30).run()
+    assert (run.exit_code, run.preempted, run.tags) == state
+    assert way == "after_a_failure" or run.series("tag") == common.tags(1)
+
+
+def test_a_pool_can_end_a_trial_that_waits_in_native_code(tmp_path):
+    job = waiting(tmp_path, "in_a_pool")
+    job.tell("go")
+    run = job.wait(seconds=30).run()
+    assert (run.exit_code, run.series("tag")) == (143, common.tags(1))
+
+
+def test_under_the_scripts_handler_sigterm_in_native_code_marks_the_run_and_kills_nothing(tmp_path, server):
+    job = waiting(tmp_path, "with_a_handler", env=server.env)
+    job.process.terminate()
+    until(lambda: server.runs[0].preempted)
+    assert job.process.poll() is None and server.runs[0].exit_code is None and job.notes("handler") == []
+
+
+def test_a_childs_sigterm_is_not_its_parents(tmp_path):
+    job = Job(tmp_path, "in_native_code.py", "after_a_childs_sigterm").wait()
+    assert job.note("handler")["pid"] != job.process.pid and (job.run().exit_code, job.run().preempted) == (0, False)

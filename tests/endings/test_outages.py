@@ -13,11 +13,11 @@ import wandb
 from harness import STEP, Job, until
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.notices import LoggingWarning
-from lightning_wandb_xla.run import connection, ending, sender
+from lightning_wandb_xla.client import service
 from lightning_wandb_xla.testing import LocalServer, read_run
 from lightning_wandb_xla.testing import server as server_module
-from lightning_wandb_xla.upstream import wandb_service
+from lightning_wandb_xla.util.log import LoggingWarning
+from lightning_wandb_xla.util.timeouts import timeouts
 
 
 def paused(folder, *args, **kwargs):
@@ -53,9 +53,9 @@ def test_exit_is_bounded_if_the_server_stays_down(tmp_path, server):
 @pytest.mark.parametrize("setup", ["cpu", "ddp_fork"])
 def test_training_outlives_the_service_and_later_rows_are_kept(tmp_path, server, setup):
     job = paused(tmp_path, "--setup", setup, "--then", "test", env=server.env)
-    (service,) = (process for process in job.processes() if process.name() == "wandb-core")
-    service.kill()
-    until(lambda: service not in job.processes())
+    (core,) = (process for process in job.processes() if process.name() == "wandb-core")
+    core.kill()
+    until(lambda: core not in job.processes())
     job.tell("go")
     job.wait()
     (kept,) = re.findall(r"wandb's service has died.* kept in (\S+)", job.output)
@@ -77,11 +77,11 @@ def test_nothing_is_sent_to_a_service_that_we_ended(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*Later scalar rows are kept in")  # from the stuck send, once the service is ended
 def test_every_wait_on_a_frozen_service_has_a_bound(here, monkeypatch, capsys):
-    for module, name in ((sender, "DEADLINE"), (sender, "PACE_DEADLINE"), (connection, "SLOW"), (ending, "PATIENCE")):
-        monkeypatch.setattr(module, name, 0.2)
+    for name in ("unresponsive", "keep_pace", "slow_call", "upload"):
+        monkeypatch.setattr(timeouts, name, 0.2)
     logger = XlaSafeWandbLogger(log_model="all")
     run = logger.experiment
-    psutil.Process(wandb_service.connection()._proc._process.pid).suspend()
+    psutil.Process(service.connection()._proc._process.pid).suspend()
     with pytest.warns(LoggingWarning) as caught:
         for step in range(50):  # enough to fill the socket
             logger.log_metrics({"text": "x" * 100_000}, step)
@@ -112,7 +112,7 @@ def test_a_rate_limit_is_waited_out(online, monkeypatch):
         handler.send_header("Content-Length", "0")
         handler.end_headers()
 
-    monkeypatch.setattr(ending, "PATIENCE", 3)
+    monkeypatch.setattr(timeouts, "upload", 3)
     monkeypatch.setattr(server_module._Handler, "do_POST", refuse_once)
     with XlaSafeWandbLogger() as logger:
         logger.log_metrics({"a": 1}, 0)
@@ -120,7 +120,7 @@ def test_a_rate_limit_is_waited_out(online, monkeypatch):
 
 
 def test_giving_up_on_our_upload_does_not_cost_another_run(online, monkeypatch):
-    monkeypatch.setattr(ending, "PATIENCE", 3)
+    monkeypatch.setattr(timeouts, "upload", 3)
     with LocalServer() as healthy:
         theirs = wandb.init(reinit="create_new", settings={"base_url": healthy.url, "api_key": "0" * 40})
         with (

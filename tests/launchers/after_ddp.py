@@ -4,9 +4,9 @@ import common
 import wandb
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.job import sharing
+from lightning_wandb_xla.util.timeouts import timeouts
 
-sharing.DEADLINE = 1000  # a rank that waited for rank 0 would time the test out
+timeouts.join = 1000  # a rank that waited for rank 0 would time the test out
 trainer, model = common.trainer(XlaSafeWandbLogger(save_dir="first"), "ddp"), common.Regression()
 trainer.fit(model)
 wandb.finish()  # only rank 0 has a wandb.run

@@ -8,6 +8,7 @@ import time
 import torch
 import wandb
 from common import note, tell, wait_for
+from internals import session_of
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 
@@ -28,7 +29,7 @@ def outlive(index, logger):
     """A monitor thread logs once more after its core has left."""
 
     def monitor():
-        while index in logger._session._context.joined:
+        while any(rank.global_rank == index for rank in list(session_of(logger).place.running)):
             time.sleep(0.01)
         logger.log_metrics({"late": index})
         done.set()

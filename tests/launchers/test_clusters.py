@@ -6,6 +6,9 @@ import common
 import pytest
 from harness import Job, free_port, until
 
+from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.testing import read_run
+
 
 def variables(cluster, node, folder):
     (folder / "ranks").write_text("launch-node\n127.0.0.1\nlocalhost\n")
@@ -40,8 +43,8 @@ def test_one_run_on_two_nodes(tmp_path, cluster):
     run = first.run()
     assert run.series("tag") == common.tags(4) and len(run.series("row_before")) == 1 and run.exit_code == 0
     assert [job.note("core")["version"] for job in jobs] == [run.id] * 2
-    companions = [(one.group, one.exit_code, len(one.series("per_core/tag/1"))) for one in second.runs]
-    assert companions == [(run.id, 0, 4)] * per_core
+    host_runs = [(one.group, one.exit_code, len(one.series("per_core/tag/1"))) for one in second.runs]
+    assert host_runs == [(run.id, 0, 4)] * per_core and run.group == run.id * per_core
 
 
 def test_an_independent_slurm_task_logs_its_own_run(tmp_path):
@@ -67,3 +70,30 @@ def test_stages_after_a_ddp_fit(tmp_path):
     assert [note["version"] for note in job.notes("second")] == [job.run("second").id] * 2
     assert len(job.run("lone").series("test")) == 1
     assert len(job.warnings) == 1 and "has been finished" in job.warnings[0]
+
+
+def test_one_more_logger_on_rank_0_gives_the_others_the_right_run(tmp_path):
+    job = Job(tmp_path, "uneven_loggers.py").wait()
+    for name in ("first", "second"):
+        assert [note["version"] for note in job.notes(name)] == [job.run(name).id] * 2
+
+
+@pytest.mark.parametrize(
+    ("variables", "has_run"),
+    [
+        *(({name: "1"}, False) for name in ("RANK", "NODE_RANK", "GROUP_RANK", "SLURM_PROCID", "JSM_NAMESPACE_RANK")),
+        *(({name: "1"}, False) for name in ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "MV2_COMM_WORLD_RANK")),
+        ({"RANK": "0", "SLURM_PROCID": "00", "NODE_RANK": "0"}, True),
+    ],
+)
+def test_only_a_process_that_may_be_rank_0_creates_the_run_early(here, monkeypatch, variables, has_run):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert (XlaSafeWandbLogger().version is not None) == has_run
+
+
+def test_one_node_with_a_node_rank_gets_no_group(here, monkeypatch):
+    monkeypatch.setenv("NODE_RANK", "0")
+    with XlaSafeWandbLogger(per_core=True) as logger:
+        common.trainer(logger).fit(common.Regression())
+    assert read_run(here).group == ""

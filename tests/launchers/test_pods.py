@@ -8,7 +8,8 @@ import common
 import pytest
 from harness import Job
 
-from lightning_wandb_xla.ranks import hosts
+from lightning_wandb_xla.rank import may_be_pod
+from lightning_wandb_xla.util.timeouts import timeouts
 
 pytestmark = pytest.mark.xla
 LARGE = {f"key{i}": "x" * 100 for i in range(300)}
@@ -78,9 +79,9 @@ def metadata(monkeypatch):
     monkeypatch.delenv("TPU_SKIP_MDS_QUERY")
     monkeypatch.setattr(tpu, "num_available_chips", lambda: 4)
     monkeypatch.setattr(tpu, "_get_metadata", mock.Mock())
-    hosts.may_be_pod.cache_clear()
+    may_be_pod.cache_clear()
     yield tpu._get_metadata
-    hosts.may_be_pod.cache_clear()
+    may_be_pod.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -94,12 +95,12 @@ def metadata(monkeypatch):
 )
 def test_hosts_are_counted_over_all_slices(metadata, answers, pod):
     metadata.side_effect = answers
-    assert hosts.may_be_pod() is pod
+    assert may_be_pod() is pod
 
 
 def test_hosts_are_not_counted_without_chips(metadata, monkeypatch):
     monkeypatch.setattr("torch_xla._internal.tpu.num_available_chips", lambda: 0)
-    assert not hosts.may_be_pod() and metadata.call_count == 0
+    assert not may_be_pod() and metadata.call_count == 0
 
 
 def test_a_silent_metadata_server_leaves_creation_to_the_writer(metadata, here, monkeypatch):
@@ -107,7 +108,7 @@ def test_a_silent_metadata_server_leaves_creation_to_the_writer(metadata, here, 
 
     answered = threading.Event()
     metadata.side_effect = lambda key: answered.wait()
-    monkeypatch.setattr(hosts, "DEADLINE", 0.1)
+    monkeypatch.setattr(timeouts, "count_hosts", 0.1)
     assert XlaSafeWandbLogger().version is None and metadata.call_count == 1
     answered.set()
 

@@ -8,11 +8,12 @@ from common import note
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.session import artifacts
+from lightning_wandb_xla.util.timeouts import timeouts
 
 setup, who, *seconds = sys.argv[1:]
 if seconds:
-    artifacts.DEADLINE = float(seconds[0])
-    common.count_calls(artifacts, "_api")
+    timeouts.artifact = float(seconds[0])
+    common.count_calls(artifacts, "_fetch")
 
 
 class Model(common.Regression):

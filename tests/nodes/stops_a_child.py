@@ -4,10 +4,10 @@ import multiprocessing
 import signal
 
 import common
+from internals import session_of
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.job import failures
 
 
 def get_sigterm(trainer):
@@ -18,7 +18,10 @@ def get_sigterm(trainer):
 def fork(trainer, model):
     (child := multiprocessing.get_context("fork").Process(target=get_sigterm, args=[trainer])).start()
     child.join()
-    common.note("parent", causes=failures.on_this_host(trainer.logger._session._context.folder))
+    common.note(
+        "parent",
+        causes=[cause for status in session_of(trainer.logger).job.local_statuses() for cause in status.causes],
+    )
 
 
 common.trainer(XlaSafeWandbLogger(), callbacks=[LambdaCallback(on_train_epoch_start=fork)]).fit(common.Regression())

@@ -90,7 +90,7 @@ def test_a_rank_waits_once_for_a_server_that_does_not_answer_and_then_trains(tmp
     job.await_note("got")
     backend.may_answer.set()
     (warning,) = job.wait().warnings
-    assert (got(job), len(job.notes("_api"))) == ([(1, None, None)], 1) and "did not answer it within 2 s" in warning
+    assert (got(job), len(job.notes("_fetch"))) == ([(1, None, None)], 1) and "did not answer it within 2 s" in warning
     assert [(run.series("tag"), run.exit_code) for run in server.runs] == [(common.tags(4), 0)]
 
 

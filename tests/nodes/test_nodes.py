@@ -70,7 +70,8 @@ def test_sigterm_to_any_node_is_preemption_on_every_hosts_run(tmp_path, way, nod
     for job in jobs:
         job.tell("go")
     for run in (job.wait(None).run() for job in jobs):
-        assert (run.preempted, run.tags, run.summary.get("failure")) == (True, [], None) and run.exit_code
+        assert (run.preempted, run.tags, run.summary.get("failure")) == (True, [], None)
+        assert run.exit_code == 143
 
 
 def ids(job):
@@ -79,7 +80,7 @@ def ids(job):
 
 @slow
 def test_sigterm_to_a_process_that_the_script_has_forked_is_no_preemption(tmp_path):
-    job = Job(tmp_path, "stops_a_child.py", env={"SLURM_JOB_ID": "7"}).wait()  # so that we wrap Lightning's handler
+    job = Job(tmp_path, "stops_a_child.py", env={"SLURM_JOB_ID": "7"}).wait()
     assert job.note("child")["has_heard"] and job.note("parent")["causes"] == []
     assert (job.run().exit_code, job.run().preempted, job.run().series("tag")) == (0, False, common.tags(4))
 
@@ -98,20 +99,20 @@ def test_a_rank_that_waits_for_the_others_in_native_code_hears_sigterm(tmp_path)
     job = Job(tmp_path, "fit.py", "--setup", "ddp", "--trainer", '{"devices": 1, "num_nodes": 2}', env=env)
     until(lambda: any(one.laddr.port == int(port) for one in psutil.Process(job.process.pid).net_connections()))
     job.process.terminate()
-    run = job.wait(143, seconds=30).run()
+    run = job.wait(-signal.SIGTERM, seconds=30).run()
     assert (run.tags, run.exit_code, run.preempted) == (["failed"], 143, False)
 
 
-def test_a_resumed_run_has_recovered_only_once_it_trains_or_ends_well(tmp_path, server):
+@pytest.mark.parametrize(("setup", "eager"), [("cpu", "true"), ("ddp_fork", "false")], ids=["main process", "worker"])
+def test_whichever_process_resumes_a_run_clears_its_failure(tmp_path, server, setup, eager):
     def start(*arguments, code):
-        Job(tmp_path, "fit.py", "--logger", '{"id": "job"}', "--no-early-row", *arguments, env=server.env).wait(code)
-        return server.runs[0].tags, server.runs[0].exit_code
+        logger = f'{{"id": "job", "eager": {eager}}}'
+        arguments = ["--setup", setup, "--logger", logger, "--no-early-row", *arguments]
+        Job(tmp_path, "fit.py", *arguments, env=server.env).wait(code)
+        return server.runs[0].tags, "failure" in server.runs[0].summary, server.runs[0].exit_code
 
-    assert start("--fault", "raise", code=1) == (["failed"], 1)
-    script = "import sys, lightning_wandb_xla as x; x.XlaSafeWandbLogger(id='job'); sys.exit(3)"
-    Job(tmp_path, script, prefix=["-c"], env=server.env).wait(3)
-    assert (server.runs[0].tags, server.runs[0].exit_code) == (["failed"], 3)
-    assert start("--fault", "exit", code=3) == (["recovered"], 3)
+    assert start("--fault", "raise", code=1) == (["failed"], True, 1)
+    assert start(code=0) == (["recovered"], False, 0)
 
 
 def test_a_slurm_requeue_is_preemption(tmp_path, server):

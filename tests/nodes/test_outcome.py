@@ -35,12 +35,12 @@ def causes(text):
     ],
 )
 def test_each_order(told, own, failures, is_preempted):
-    found = outcome.of(causes(told), causes(own), has_other_hosts=False)
+    found = outcome.judge(causes(told), causes(own), has_other_hosts=False)
     assert ([cause.line for cause in found.failures], found.is_preempted) == (failures.split(), is_preempted)
 
 
 def test_a_workers_death_of_sigterm_is_not_shown_before_the_launcher_can_have_had_its_own():
-    assert outcome.of([], causes("worker death echo"), False, is_settled=False) == ([], False, True)
+    assert outcome.judge([], causes("worker death echo"), False, is_settled=False) == ([], False, True)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,7 @@ def test_a_workers_death_of_sigterm_is_not_shown_before_the_launcher_can_have_ha
     [("", "echo", True), ("", "death", True), ("death", "", False), ("", "error echo", False)],
 )
 def test_only_what_may_be_an_echo_points_to_other_hosts(told, own, points):
-    assert ("another host" in outcome.of(causes(told), causes(own), True).failures[0].line) == points
+    assert ("another host" in outcome.judge(causes(told), causes(own), True).failures[0].line) == points
 
 
 @pytest.mark.parametrize(

@@ -1,48 +1,43 @@
 """What goes through a real ``TCPStore``, and what happens when that stops or goes."""
 
 import datetime
-import itertools
 import os
 import signal
 import subprocess
 import sys
 import threading
-import types
 from unittest import mock
 
 import pytest
 import torch.distributed as dist
 from harness import free_port, until
 
-from lightning_wandb_xla import deadline
-from lightning_wandb_xla.diagnosis import evidence
-from lightning_wandb_xla.features.channel import Channel
-from lightning_wandb_xla.features.monitor import link, remote
-from lightning_wandb_xla.features.monitor.beats import Beat, BeatFile
-from lightning_wandb_xla.features.monitor.remote import Bulletin, Inbox, Outbox
-from lightning_wandb_xla.job import failures, ledger, notes, outcome, sharing
-from lightning_wandb_xla.job.folder import SharedFolder
-from lightning_wandb_xla.job.ledger import Ledger
+from lightning_wandb_xla.job import discovery, outcome
+from lightning_wandb_xla.job.job import Job
 from lightning_wandb_xla.job.outcome import Cause
-from lightning_wandb_xla.notices import LoggingWarning, Once
-from lightning_wandb_xla.ranks.cores import Core
-from lightning_wandb_xla.run.plan import Options, Plan
-from lightning_wandb_xla.upstream import torch as upstream_torch
-from lightning_wandb_xla.upstream.places import Frame
+from lightning_wandb_xla.rank import Rank
+from lightning_wandb_xla.util import threads
+from lightning_wandb_xla.util.log import LoggingWarning, WarningCache
+from lightning_wandb_xla.util.timeouts import timeouts
 
 
-def core(ordinal):
-    return Core(ordinal, 64, 0, ordinal, has_other_hosts=True)
+def rank(number):
+    return Rank(number, 64, 0, number, has_other_hosts=True)
 
 
-def folder_in(parent, name):
-    (parent / name).mkdir()
-    return SharedFolder(str(parent / name))
+def host(parent, name):
+    (parent / str(name)).mkdir()
+    return Job(str(parent / str(name)), WarningCache())
 
 
-def use(monkeypatch, store):
-    monkeypatch.setattr(upstream_torch, "default_store", lambda: store)
-    monkeypatch.setattr(upstream_torch, "in_process_group", lambda: True)
+def lines(job):
+    return [cause.line for cause in job.outcome().failures]
+
+
+def use(monkeypatch, store, world_size=2):
+    monkeypatch.setattr(dist.distributed_c10d, "_get_default_store", lambda: store)
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "get_world_size", lambda: world_size)
 
 
 @pytest.fixture
@@ -51,87 +46,105 @@ def store(monkeypatch):
     return store
 
 
-def test_a_core_sends_only_news_and_never_reads(store, tmp_path):
-    outbox, inbox = Outbox(spy := mock.Mock(wraps=store), "s"), Inbox(store, "s", folder := folder_in(tmp_path, "0"))
-    stack, seen = (Frame("/me/train.py", 3, "main"),), {"nonfinite": {"value": [1, 1, "loss", float("inf"), None]}}
-    assert inbox.collect() and remote.sightings(folder) == []
-    for _ in range(3):
-        outbox.send(Bulletin(5, 1, 3, 0.25), stack, seen)
-    assert [call[0] for call in spy.mock_calls] == ["set", "set", "set", "append"] and not inbox.collect()
-    assert [(one.ordinal, one.place) for one in remote.sightings(folder)] == [(5, "train.py:3")]
-    assert evidence.of_all_cores(folder) == {5: seen} and remote.beats(folder)[0].lead_time == 0.25
-    outbox.send(Bulletin(5, 2, 4), (), seen)
-    assert len(spy.mock_calls) == 5 and not inbox.collect() and remote.sightings(folder)[0].stack == ()
-    with mock.patch.object(remote, "_FRESH", 0):
-        assert remote.sightings(folder) == []
-    outbox.send(Bulletin(5, has_ended=True))
-    assert inbox.collect() and remote.beats(folder) == []
+@pytest.fixture
+def spy(store, monkeypatch):
+    """Sees what goes through the connections that are cloned from the default one, which itself allows nothing else."""
+    own = mock.Mock(wraps=store)
+    use(monkeypatch, mock.Mock(spec=["clone"], clone=lambda: own))
+    return own
 
 
-def test_only_the_first_few_errors_are_stored_and_a_later_stage_has_none(store, tmp_path):
-    for ordinal in range(30, 0, -1):
-        own = folder_in(tmp_path, str(ordinal))
-        Ledger(own, Once()).tell(core(ordinal), Cause(outcome.ERROR, f"core {ordinal}"))
-        assert failures.found(own)[0].line == "core 30"
-    writer = Ledger(main := folder_in(tmp_path, "0"), Once())
-    for stage, lines in (("", ["core 30", "core 29", "core 28", "core 27"]), ("", []), ("next", [])):
-        writer.stage = stage
-        writer.poll(core(0)), writer.wait()
-        assert [cause.line for cause in failures.found(main)] == lines
-        failures.clear(main)
+def test_a_rank_sends_only_news_and_never_reads(spy, tmp_path, monkeypatch):
+    main, other = host(tmp_path, 0), host(tmp_path, 5)
+    other.update(rank(5), running=True)
+    other.sync(rank(5), blocking=True)
+    assert spy.mock_calls == []
+    for step in (1, 1, 1, 2):
+        other.set_fact(rank(5), "step", step)
+        other.sync(rank(5), blocking=True)
+    assert [call[0] for call in spy.mock_calls] == ["set", "append", "set"]
+    main.sync(rank(0), blocking=True)
+    assert [(status.rank, status.running, status.facts) for status in main.statuses()] == [(rank(5), True, {"step": 2})]
+    monkeypatch.setattr(timeouts, "remote_status", 0)
+    assert main.statuses() == []
+
+
+def test_only_the_first_few_errors_are_read_and_a_later_stage_has_none(store, tmp_path):
+    for number in range(30, 0, -1):
+        own = host(tmp_path, number)
+        own.add_cause(rank(number), Cause(outcome.ERROR, f"core {number}"))
+        assert lines(own)[0] == "core 30"
+    main = host(tmp_path, 0)
+    for expected in (["core 30", "core 29", "core 28", "core 27"], []):
+        main.sync(rank(0), blocking=True)
+        assert lines(main) == expected
+        main.clear_causes()
+    main.mirror.begin_stage("next")
+    main.sync(rank(0), blocking=True)
+    assert lines(main) == []
 
 
 def test_what_is_told_late_of_one_stage_does_not_fail_the_next(store, tmp_path):
-    writer = Ledger(main := folder_in(tmp_path, "0"), Once())
-    Ledger(folder_in(tmp_path, "1"), Once()).tell(core(1), Cause(outcome.ERROR, "late"))
-    writer.poll(core(0)), writer.wait()
-    assert failures.found(main)
-    writer.begin("next")
-    assert not failures.found(main)
+    main = host(tmp_path, 0)
+    host(tmp_path, 1).add_cause(rank(1), Cause(outcome.ERROR, "late"))
+    main.sync(rank(0), blocking=True)
+    assert lines(main) == ["late"]
+    main.mirror.begin_stage("next")
+    assert lines(main) == []
 
 
 def test_an_error_is_heard_after_many_ranks_sigterm_and_echoes(store, tmp_path):
     causes = [Cause(outcome.SIGTERM)] * 20 + [Cause(outcome.ECHO, "echo")] * 20 + [Cause(outcome.ERROR, "disk full")]
-    for ordinal, cause in enumerate(causes):
-        Ledger(last := folder_in(tmp_path, str(ordinal)), Once()).tell(core(ordinal), cause)
-    assert failures.judge(last) == ([causes[-1]], True, True)
+    for number, cause in enumerate(causes):
+        (last := host(tmp_path, number)).add_cause(rank(number), cause)
+    assert last.outcome() == ([causes[-1]], True, True)
 
 
-@pytest.mark.parametrize(("host", "own_count"), [(1, "0"), (1, "1"), (0, "1")])
-def test_after_a_restart_a_rank_gets_the_new_message_whatever_its_node_has_counted(store, monkeypatch, host, own_count):
-    def exchange(count, rank, stage=""):
+@pytest.mark.parametrize(("node", "own_count"), [(1, "0"), (1, "1"), (0, "1")])
+def test_after_a_restart_a_rank_gets_the_new_value_whatever_its_node_has_counted(store, monkeypatch, node, own_count):
+    def put(count, value):
         monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", count)
-        monkeypatch.setattr(sharing, "_exchanges", itertools.count())
-        return sharing.exchange(sharing.Message(stage=stage), Core(rank, 2, 0, host * rank)).stage
+        discovery.put_in_store("stage-0", value)
 
-    monkeypatch.setattr(sharing, "DEADLINE", 0)
-    exchange("0", 0, "old")
-    assert host == 0 or exchange("0", 1) == "old"  # on rank 0's host, it has died before it could ask
-    assert exchange(own_count, 1) == ""
-    exchange("1", 0, "new")
-    assert exchange(own_count, 1) == "new"
+    def take(count):
+        monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", count)
+        return discovery.take_from_store("stage-0", Rank(1, 2, 0, node), 0)
+
+    put("0", "old")
+    assert node == 0 or take("0") == "old"  # on rank 0's host, it has died before it could ask
+    assert take(own_count) is None
+    put("1", "new")
+    assert take(own_count) == "new"
+
+
+def test_a_rank_that_joins_the_job_does_not_take_the_last_rounds_value(store, monkeypatch):
+    """torchrun keeps its store and its restart count when a node joins."""
+    discovery.put_in_store("stage-0", "old")
+    use(monkeypatch, store, world_size=3)
+    assert discovery.take_from_store("stage-0", Rank(2, 3, 0, 2), 0) is None
+    discovery.put_in_store("stage-0", "new")
+    assert discovery.take_from_store("stage-0", Rank(2, 3, 0, 2), 0) == "new"
 
 
 def test_a_rank_tells_of_its_sibling_that_died(store, tmp_path):
+    main, other = host(tmp_path, 0), host(tmp_path, 1)
     with subprocess.Popen(["true"]) as process:
-        (other := folder_in(tmp_path, "1")).post(notes.RUNNING.of(3), process.pid)
-    Ledger(other, Once()).tell(core(2), Cause(outcome.SIGTERM))
-    Ledger(main := folder_in(tmp_path, "0"), Once()).tell(core(0), Cause(outcome.ECHO, "closed by peer"))
-    judged = failures.judge(main)
-    assert (judged.failures[0].line, judged.is_preempted) == ("core 3: its process died", False)
+        other.update(rank(3), running=True, pid=process.pid)
+    other.add_cause(rank(2), Cause(outcome.SIGTERM))
+    main.add_cause(rank(0), Cause(outcome.ECHO, "closed by peer"))
+    assert (lines(main)[0], main.outcome().is_preempted) == ("core 3: its process died", False)
 
 
-def test_closing_waits_for_the_thread_that_is_in_the_store_and_starts_no_other(store, tmp_path, monkeypatch):
-    writer, is_closing = Ledger(main := folder_in(tmp_path, "0"), Once()), threading.Event()
-    Ledger(folder_in(tmp_path, "1"), Once()).tell(core(1), Cause(outcome.ERROR, "core 1"))
-    use(monkeypatch, spy := mock.Mock(wraps=store))
+def test_closing_waits_for_the_thread_that_is_in_the_store_and_starts_no_other(store, spy, tmp_path, monkeypatch):
+    main, is_closing = host(tmp_path, 0), threading.Event()
+    host(tmp_path, 1).add_cause(rank(1), Cause(outcome.ERROR, "core 1"))
     spy.check.side_effect = lambda keys: is_closing.wait(60) and store.check(keys)
-    monkeypatch.setattr(deadline, "wait", lambda task, seconds: is_closing.set() or task.result(60))
-    writer.poll(core(0))
-    writer.close()
-    assert [cause.line for cause in failures.found(main)] == ["core 1"]
+    monkeypatch.setattr(threads, "wait", lambda task, seconds: is_closing.set() or task.result(60))
+    main.sync(rank(0), blocking=False)
+    main.mirror.close()
+    assert lines(main) == ["core 1"]
     spy.reset_mock()
-    writer.poll(core(0)), writer.tell(core(0), Cause(outcome.SIGTERM)), writer.wait()
+    main.sync(rank(0), blocking=True), main.add_cause(rank(0), Cause(outcome.SIGTERM))
     assert spy.mock_calls == []
 
 
@@ -142,22 +155,17 @@ def test_a_store_that_stops_holds_up_no_one_for_long_and_one_that_goes_costs_one
     )
     with subprocess.Popen([sys.executable, "-c", script]) as server:
         try:
-            use(monkeypatch, store := dist.TCPStore("127.0.0.1", int(port), timeout=datetime.timedelta(seconds=100)))
-            monkeypatch.setattr(ledger, "DEADLINE", 0.1), monkeypatch.setattr(link, "PERIOD", 0.01)
-            folder, once = folder_in(tmp_path, "1"), Once()
-            owner = types.SimpleNamespace(plan=Plan({}, Options(health=True)), folder=folder, once=once)
-            owner.ledger, feature = Ledger(folder, once), link.LinkHosts(Channel(owner))
-            (beat := BeatFile(folder.path, 1)).mend()
-            feature.on_core_start(core(1))
-            until(lambda: store.check([upstream_torch.store_key("/beats")]))
+            use(monkeypatch, dist.TCPStore("127.0.0.1", int(port), timeout=datetime.timedelta(seconds=100)))
+            job = host(tmp_path, 1)
+            job.sync(rank(1), blocking=True)
+            monkeypatch.setattr(timeouts, "store", 0.1)
             server.send_signal(signal.SIGSTOP)
             os.waitpid(server.pid, os.WUNTRACED)
-            owner.ledger.tell(core(1), Cause(outcome.ERROR, "core 1"))  # it returns, or the test times out
-            steps = iter(range(10_000))
+            job.add_cause(rank(1), Cause(outcome.ERROR, "core 1"))  # it returns, or the test times out
             with pytest.warns(LoggingWarning, match="store has gone") as caught:
                 server.kill()
-                until(lambda: beat.write(Beat(1, 0, 0, 2, next(steps), 0, 0)) or not folder.has(notes.LINKED))
-                feature.close()
-            assert len(caught) == 1
+                until(lambda: job.sync(rank(1), blocking=True) or not job.own_status(rank(1)).is_mirrored)
+                job.mirror.close()
+            assert len(caught) == 1 and lines(job) == ["core 1"]
         finally:
             server.kill()

@@ -1,38 +1,15 @@
-"""The package as a whole: what it offers, what importing it costs, and how its parts depend on each other."""
+"""The package as a whole: what importing it costs, and what a plain job pays for it."""
 
-import ast
-import graphlib
 import json
-import re
+import sys
 
 import common
 import pytest
 from harness import ROOT, Job, xla
+from internals import session_of
 
-from lightning_wandb_xla.session import Session
-
-PACKAGE = ROOT / "lightning_wandb_xla"
-LAYERS = [
-    "deadline",
-    "nested",
-    "notices",
-    "upstream",
-    "ranks",
-    "job",
-    "run",
-    "metrics",
-    "diagnosis",
-    "features",
-    "session",
-    "compat",
-    "adapter",
-]
-#: Pickles of format 1 name these. They stand above every part, and nothing imports them.
-FORMAT_1 = {"run.birth", "run.handle", "run.standin"}
-MODULES = {
-    ".".join(file.relative_to(PACKAGE).with_suffix("").parts).removesuffix("__init__").rstrip("."): file
-    for file in PACKAGE.rglob("*.py")
-}
+from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.rank import Rank
 
 BYSTANDER = """
 import json, signal, sys, threading
@@ -42,7 +19,8 @@ def state():
 before = state()
 callbacks = [*L.Trainer(accelerator="cpu").callbacks, *pl.Trainer(accelerator="cpu").callbacks]
 callbacks += L.Fabric(accelerator="cpu")._callbacks
-modules = sorted(name for name in sys.modules if name.startswith(("wandb", "lightning_wandb")))
+files = {name for name, module in sys.modules.items() if "__file__" in vars(module)}
+modules = sorted(name for name in files if name.startswith(("wandb", "lightning_wandb")))
 print(json.dumps([modules, state() == before, [c for c in map(repr, callbacks) if "wandb" in c]]))
 """
 
@@ -54,99 +32,49 @@ def test_a_process_that_constructs_no_logger_is_unchanged(tmp_path):
 
 
 def test_importing_the_package_imports_nothing_else(tmp_path):
-    script = "import importlib, sys; n = len(sys.modules); import lightning_wandb_xla._factories"
-    script += "; print(len(sys.modules) - n)"
+    script = "import importlib, sys; before = set(sys.modules); import lightning_wandb_xla._factories"
+    script += "; print(sum(hasattr(sys.modules[name], '__file__') for name in sys.modules.keys() - before))"
     assert Job(tmp_path, script, prefix=["-c"]).wait().output == "2\n"
 
 
-def imported(module, source):
-    """The package's modules that the source imports, in any form and at any depth, with or without TYPE_CHECKING."""
-    names = []
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            package = f"{PACKAGE.name}.{module}".rstrip(".").split(".")
-            package = package if MODULES[module].stem == "__init__" else package[:-1]
-            base = ".".join([*(package[: len(package) + 1 - node.level] if node.level else []), node.module or ""])
-            names += [f"{base.strip('.')}.{alias.name}" for alias in node.names]
-    ours = [name.partition(".")[2] for name in names if name.partition(".")[0] == PACKAGE.name]
-    return {name if name in MODULES else name.rpartition(".")[0] for name in ours}
+PLAIN = """
+import os, sys, threading
+import common
+from lightning_wandb_xla import XlaSafeWandbLogger
+listed = []
+sys.addaudithook(lambda event, args: event in ("os.listdir", "os.scandir") and listed.append(str(args[0])))
+class Model(common.Regression):
+    def on_train_start(self):
+        listed.clear()
+    def on_train_end(self):
+        threads = [thread for thread in threading.enumerate() if thread.name == "lightning-wandb-xla"]
+        common.note("trained", listed=[path for path in listed if "-xla-" in path], threads=len(threads))
+common.trainer(XlaSafeWandbLogger(), max_epochs=5).fit(Model())
+common.note("loaded", modules=[name for name in sys.modules if name.startswith("lightning_wandb_xla")])
+"""
 
 
-def faults(graph):
-    def height(module):
-        part = module.partition(".")[0]
-        if part in ("testing", "__main__"):
-            return len(LAYERS) + 1
-        if part == "_factories":  # it imports nothing until a logger exists
-            return 0
-        return LAYERS.index(part) if part in LAYERS and module not in FORMAT_1 else len(LAYERS)
-
-    found = [f"{one} imports {other}" for one in graph for other in graph[one] if height(other) > height(one)]
-    try:
-        graphlib.TopologicalSorter(graph).prepare()
-    except graphlib.CycleError as error:
-        found.append(f"a circle: {error.args[1]}")
-    return found
+def test_a_plain_job_loads_no_feature_and_looks_at_no_folder_while_it_trains(tmp_path):
+    job = Job(tmp_path, PLAIN, prefix=["-c"]).wait()
+    modules = job.note("loaded")["modules"]
+    features = {"watch", "health", "stalls", "xla", "loop", "per_core", "log_model", "self_log", "testing"}
+    assert len(modules) <= 60 and not features & {name.split(".")[1] for name in modules if "." in name}
+    # The sender and the thread that waits for SIGTERM. There is no housekeeper.
+    assert (job.note("trained")["listed"], job.note("trained")["threads"]) == ([], 2)
 
 
-GRAPH = {module: imported(module, file.read_text()) for module, file in MODULES.items()}
-
-
-def test_imports_point_down_and_form_no_circle():
-    assert faults(GRAPH) == [] and "run.rows" in GRAPH["metrics.recorder"]
-
-
-@pytest.mark.parametrize(
-    ("line", "fault"),
-    [
-        ("from lightning_wandb_xla import testing", "run.rows imports testing"),
-        ("from lightning_wandb_xla import XlaSafeWandbLogger", "run.rows imports "),
-        ("import lightning_wandb_xla.metrics.values", "run.rows imports metrics.values"),
-        ("from ..session import state", "run.rows imports session.state"),
-        ("from lightning_wandb_xla.run.handle import Handle", "run.rows imports run.handle"),
-        ("if TYPE_CHECKING:\n from lightning_wandb_xla.run.connection import Connection", "a circle"),
-        ("def late():\n from . import connection", "a circle"),
-    ],
-)
-def test_a_wrong_import_is_found(line, fault):
-    assert faults({**GRAPH, "run.rows": imported("run.rows", line)})[0].startswith(fault)
-
-
-INTERFACE = {name for name in vars(Session) if not name.startswith("_")}
-
-
-def reaches_into_session(module, source):
-    """Uses of a session that are not its interface, and imports of what lies behind that."""
-    found = [name for name in imported(module, source) if name.startswith("session.")]
-    for node in ast.walk(ast.parse(source)):
-        is_of_session = isinstance(node, ast.Attribute) and re.search(r"(\b|_)(session|held)$", ast.unparse(node.value))
-        if is_of_session and node.attr not in INTERFACE:
-            found.append(ast.unparse(node))
-    return found
-
-
-def test_code_outside_session_uses_its_small_interface_alone():
-    outside = {module: file.read_text() for module, file in MODULES.items() if not module.startswith("session")}
-    found = {module: reaches_into_session(module, source) for module, source in outside.items()}
-    assert {module: uses for module, uses in found.items() if uses} == {"compat.format1": ["session.stored"]}
-    assert len(INTERFACE) <= 17
-    wrong = "self._session._context.folder; session.parts; session.log(row); from ..session import opener"
-    assert len(reaches_into_session("adapter.logger", wrong)) == 3
-
-
-def bare_note_names(source):
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Call) and re.search(
-            r"folder\.(post|read|has|is_r|claim|take|remove)", ast.unparse(node.func)
-        ):
-            yield from (ast.unparse(one) for one in node.args[:1] if isinstance(one, ast.Constant | ast.JoinedStr))
-
-
-def test_each_kind_of_note_is_named_in_one_place():
-    assert [name for file in MODULES.values() for name in bare_note_names(file.read_text())] == []
-    assert list(bare_note_names('self._folder.post(f"a-{b}", 1); folder.has(notes.RUN)')) == ["f'a-{b}'"]
+@pytest.mark.parametrize(("global_rank", "most"), [(0, 22), (1, 9)])
+def test_a_row_takes_few_of_our_calls(here, global_rank, most):
+    calls = []
+    with XlaSafeWandbLogger() as logger:
+        session_of(logger).place.set_strategy_rank(Rank(global_rank, 2, global_rank, 0))
+        for step in range(4):
+            calls.clear()
+            sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+            logger.log_metrics({"loss": 0.5}, step)
+            sys.setprofile(None)
+    ours = [code.co_name for code in calls if code.co_filename.startswith(str(ROOT / "lightning_wandb_xla"))]
+    assert "log_metrics" in ours and len(ours) <= most, ours
 
 
 @pytest.mark.parametrize(("setup", "layout"), [xla("tpu", "2x2", slow=True), ("ddp_fork", None)])

@@ -1,3 +1,4 @@
+import gc
 import sys
 import textwrap
 import types
@@ -6,81 +7,98 @@ from unittest import mock
 import pytest
 import wandb
 from harness import ROOT, Job
+from list_patches import table
 
 from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.client import required
 from lightning_wandb_xla.testing import read_runs
-from lightning_wandb_xla.upstream import patches, patching, required
-from lightning_wandb_xla.upstream.patching import Patch, Scope
+from lightning_wandb_xla.util.log import LoggingWarning
+from lightning_wandb_xla.util.patch import Patches
 
 
 @pytest.fixture
 def library(monkeypatch):
     monkeypatch.setitem(sys.modules, "library", module := types.ModuleType("library"))
-    monkeypatch.setattr(patching, "_applied", {})
     module.call = lambda: "theirs"
     return module
 
 
-PATCH = Patch(("library", "never.imported"), "call", Scope.RUN, "")
+def patching(replacement, target=":call"):
+    patches = Patches()
+    patches.wrap(("library", "never.imported"), target, why="It is slower.")(replacement)
+    return patches
 
 
-def test_a_patch_is_applied_once_and_undone_with_its_scope(library):
-    original = library.call
-    for _ in range(2):
-        PATCH.wrap(lambda original: f"{original()}, ours")
-    patching.undo(Scope.LOGGER)
-    patching.undo(Scope.RUN, unless=lambda: True)
+def test_a_patch_is_applied_once_and_undone_when_its_last_user_has_gone(library):
+    original, patches, owner = library.call, patching(lambda original: f"{original()}, ours"), mock.Mock()
+    with patches.applied(), patches.applied():
+        patches.apply_while_alive(owner), patches.apply_while_alive(owner)
     assert library.call() == "theirs, ours"
-    patching.undo(Scope.RUN)
+    del owner
+    gc.collect()
+    assert library.call is original
+
+
+@pytest.mark.parametrize("leaves_first", [0, 1])
+def test_two_patches_of_one_target_leave_nothing_in_either_order(library, leaves_first):
+    original = library.call
+    sets = [patching(lambda original, word=word: f"{original()} {word}") for word in "ab"]
+    for patches in sets:
+        patches.apply("test")
+    sets[leaves_first].release("test")
+    assert library.call() == f"theirs {'ba'[leaves_first]}"
+    sets[1 - leaves_first].release("test")
     assert library.call is original
 
 
 def test_a_patch_that_someone_has_covered_stops_acting(library):
-    PATCH.wrap(lambda original: "ours")
+    (patches := patching(lambda original: "ours")).apply("test")
     with mock.patch("library.call", return_value="mock"):
-        patching.undo(Scope.RUN)
+        patches.release("test")
         assert library.call() == "mock"
     assert library.call() == "theirs"
 
 
-def test_a_call_with_an_argument_that_we_do_not_know_is_passed_on(library):
+def test_a_call_with_an_argument_that_we_do_not_know_is_passed_on_with_one_warning(library):
     library.call = lambda metrics, step=None, later=None: ("theirs", later)
-    PATCH.wrap(lambda original, metrics, step=None: "ours")
-    assert [library.call({}, step=1), library.call({}, later=2), library.call({}, 1, 3)] == [
-        "ours",
-        ("theirs", 2),
-        ("theirs", 3),
-    ]
+    with patching(lambda original, metrics, step=None: "ours").applied(), pytest.warns(LoggingWarning) as caught:
+        results = [library.call({}, step=1), library.call({}, later=2), library.call({}, 1, 3)]
+    assert results == ["ours", ("theirs", 2), ("theirs", 3)] and len(caught) == 1
+
+
+def test_a_missing_name_warns_once_and_changes_nothing(library):
+    patches = patching(print, ":Gone.name")
+    with pytest.warns(LoggingWarning, match="no library.Gone.name.*cannot mend this: It is slower") as caught:
+        patches.apply(), patches.apply()
+    assert not hasattr(library, "Gone") and len(caught) == 1
 
 
 def test_a_plain_script_gets_only_the_patches_that_serve_it(tmp_path):
     script = """
-        import common, sys, wandb
+        import common, gc, wandb
         from lightning_wandb_xla import XlaSafeWandbLogger
-        from lightning_wandb_xla.upstream import patching
+        from lightning_wandb_xla.util.patch import Patches
         common.trainer(logger := XlaSafeWandbLogger()).fit(common.Regression())
-        patched = sorted({patch.path.rpartition(".")[2] for patch, _ in patching._applied})
-        features = sorted(name.split(".")[2] for name in sys.modules if "wandb_xla.features." in name)
-        common.note("plain", patched=patched, is_global=vars(wandb).get("run") is logger.experiment, features=features)
+        sets = [one for one in gc.get_objects() if type(one) is Patches]
+        patched = sorted({patch.path.rpartition(".")[2] for one in sets for patch, _ in one._overrides})
+        common.note("plain", patched=patched, is_global=vars(wandb).get("run") is logger.experiment)
     """
     note = Job(tmp_path, textwrap.dedent(script), prefix=["-c"]).wait().note("plain")
-    lightnings = ["_call_and_handle_interrupt", "_wrap_and_launch", "dump_checkpoint"]
-    assert note["patched"] == [*lightnings, "init", "prepare_data", "teardown"] and note["is_global"]
-    assert note["features"] == ["base", "channel", "failures", "labels", "pending_keys"]
+    lightnings = "_call_and_handle_interrupt _wrap_and_launch dump_checkpoint load prepare_data save setup_module"
+    assert note["patched"] == sorted(f"{lightnings} init set_global teardown unset_globals".split())
+    assert note["is_global"]
 
 
-def test_every_listed_patch_is_used():
-    source = "".join(file.read_text() for file in (ROOT / "lightning_wandb_xla").rglob("*.py"))
-    assert [
-        name for name, value in vars(patches).items() if value in patches.ALL and f"patches.{name}" not in source
-    ] == []
+def test_the_manual_lists_every_patch():
+    """``python tests/project/list_patches.py`` prints the table for it."""
+    assert (ROOT / "docs/patches.rst").read_text().endswith(table())
 
 
 def test_a_missing_private_name_is_named_before_a_run_exists(here, monkeypatch):
     monkeypatch.delattr(wandb.Run, "_console_start")
     required.check.cache_clear()
     with pytest.raises(
-        ImportError, match=r"wandb_run.Run._console_start, which wandb [\d.]+ does not.*0\.28\.1 to 0\.32"
+        ImportError, match=r"wandb_run.Run._console_start, which wandb [\d.]+ does not.*0\.28\.2 to 0\.32"
     ):
         XlaSafeWandbLogger()
     assert read_runs(here) == []

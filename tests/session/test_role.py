@@ -2,86 +2,97 @@ import atexit
 import itertools
 import os
 import types
-from unittest import mock
 
 import pytest
+from internals import session_of
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.ranks.cores import Core
-from lightning_wandb_xla.session.role import Caller, Known, Role, Surroundings, caller_of, role_of
-from lightning_wandb_xla.session.state import Ender, Phase, State, Writer
+from lightning_wandb_xla.rank import Rank
+from lightning_wandb_xla.session import role
+from lightning_wandb_xla.session.role import Place, Role, Writer
 
-EVERYTHING = dict.fromkeys(Caller._fields, True)
+FIRST, OTHER = Rank(0, 2, 0, 0), Rank(1, 2, 1, 0)
+FLAGS = [
+    "is_over",
+    "is_open",
+    "is_original",
+    "is_helper",
+    "is_importing",
+    "is_xla_worker",
+    "ends_here",
+    "has_run",
+    "lightning_rank",
+]
+
+
+@pytest.fixture
+def role_with(monkeypatch):
+    def find(thread=None, strategy=None, xla=None, process=None, writer=Writer.THIS_PROCESS, **flags):
+        has = types.SimpleNamespace(**dict.fromkeys(FLAGS, False) | flags)
+        for owner, name, value in [
+            (role, "thread_rank", thread),
+            (role, "xla_process_rank", xla),
+            (role, "process_rank", process),
+            (role, "is_helper_process", has.is_helper),
+            (role, "lightning_says_rank_zero", not has.lightning_rank),
+            (role.process, "is_importing_main", has.is_importing),
+            (role.process, "is_child", has.is_xla_worker),
+            (role.xla, "is_worker", has.is_xla_worker),
+        ]:
+            monkeypatch.setattr(owner, name, lambda value=value: value)
+        lifecycle = types.SimpleNamespace(
+            is_over=has.is_over, mock=None, client=has.is_open or None, ends_here=has.ends_here
+        )
+        place = Place(
+            lifecycle, types.SimpleNamespace(main_run=types.SimpleNamespace(is_on_this_host=lambda: has.has_run))
+        )
+        place.set_writer(writer), place.set_strategy_rank(strategy), place.set_logger_id(has.is_original or None)
+        return place.find_role()[0]
+
+    return find
 
 
 @pytest.mark.parametrize(
-    ("facts", "role"),
+    ("facts", "expected"),
     [
         ({}, Role.WRITER),
-        ({**EVERYTHING, "ordinal": 0}, Role.TOO_LATE),
-        ({**EVERYTHING, "ordinal": 3, "run_is_over": False}, Role.WRITER),
-        ({"is_helper": True, "ordinal": 0, "is_importing_main": True}, Role.STAND_IN),
-        ({"is_importing_main": True, "ordinal": 0}, Role.BUFFER),
-        ({"ordinal": 0, "writer_is_elsewhere": True, "may_have_peers": True}, Role.WRITER),
-        ({"ordinal": 1, "worker_created_it": True}, Role.STAND_IN),
-        ({"ordinal": 1, "may_be_its_own_job": True}, Role.BUFFER),
-        ({"writer_is_elsewhere": True, "worker_created_it": True, "may_have_peers": True}, Role.STAND_IN),
-        ({"worker_created_it": True, "may_have_peers": True}, Role.WRITER),
-        ({"may_have_peers": True}, Role.BUFFER),
+        ({"is_over": True, "thread": FIRST}, Role.TOO_LATE),
+        ({"is_original": True, "is_open": True, "process": OTHER}, Role.WRITER),
+        ({"is_original": True, "is_open": True, "thread": OTHER}, Role.STAND_IN),
+        ({"is_helper": True, "thread": FIRST, "is_importing": True}, Role.STAND_IN),
+        ({"is_importing": True, "process": FIRST}, Role.BUFFER),
+        ({"thread": FIRST, "strategy": OTHER, "writer": Writer.OTHER_PROCESS, "lightning_rank": 1}, Role.WRITER),
+        ({"strategy": OTHER, "xla": FIRST, "process": FIRST, "ends_here": True, "has_run": True}, Role.STAND_IN),
+        ({"is_original": True, "process": OTHER}, Role.BUFFER),
+        ({"is_original": True, "process": OTHER, "writer": Writer.OTHER_PROCESS}, Role.STAND_IN),
+        ({"writer": Writer.OTHER_PROCESS, "ends_here": True, "has_run": True}, Role.STAND_IN),
+        ({"is_xla_worker": True}, Role.STAND_IN),
+        ({"writer": Writer.UNKNOWN, "ends_here": True, "has_run": True}, Role.WRITER),
+        ({"writer": Writer.UNKNOWN, "has_run": True}, Role.BUFFER),
+        ({"lightning_rank": 3}, Role.BUFFER),
     ],
 )
-def test_the_table(facts, role):
-    assert role_of(Caller(**facts)) is role
+def test_the_table(role_with, facts, expected):
+    assert role_with(**facts) is expected
 
 
-def test_among_cores_only_ordinal_zero_ever_writes():
-    names = [name for name in Caller._fields if name not in ("ordinal", "opened_it_alone")]
-    for values in itertools.product([False, True], repeat=len(names)):
-        facts = dict(zip(names, values, strict=True))
-        writers = [ordinal for ordinal in range(3) if role_of(Caller(**facts, ordinal=ordinal)) is Role.WRITER]
-        assert writers == ([] if facts["run_is_over"] or facts["is_helper"] or facts["is_importing_main"] else [0])
-
-
-CORE, OTHER = Core(0, 2, 0, 0), Core(1, 2, 1, 0)
-OWN = Known(was_constructed_here=True)
-LAUNCHER = State(ender=Ender.THIS_PROCESS)
-
-
-@pytest.mark.parametrize(
-    ("state", "known", "around", "facts"),
-    [
-        (State(), OWN, {}, {}),
-        (State(Phase.FINISHED), OWN, {"thread_core": CORE}, {"run_is_over": True}),
-        (State(), OWN._replace(is_connected=True), {"process_core": OTHER}, {"opened_it_alone": True}),
-        (State(), OWN._replace(is_connected=True), {"thread_core": OTHER, "lightning_rank": 0}, {"ordinal": 1}),
-        (State(), Known(OTHER), {"thread_core": CORE}, {"ordinal": 0}),
-        (State(), Known(OTHER), {"xla_process_core": CORE, "process_core": CORE}, {"ordinal": 1}),
-        (State(), OWN, {"process_core": OTHER}, {"ordinal": 1, "may_be_its_own_job": True}),
-        (State(writer=Writer.ANOTHER_PROCESS), OWN, {"process_core": OTHER}, {"ordinal": 1}),
-        (State(), Known(), {"thread_core": CORE, "is_helper": True}, {"ordinal": 0, "is_helper": True}),
-        (State(), OWN, {"is_importing_main": True}, {"is_importing_main": True}),
-        (State(), Known(), {"is_xla_worker": True}, {"writer_is_elsewhere": True}),
-        (LAUNCHER, OWN, {"has_run_note": True}, {"worker_created_it": True}),
-        (State(), OWN, {"has_run_note": True}, {}),
-        (State(writer=Writer.UNKNOWN), OWN, {}, {"may_have_peers": True}),
-        (State(), OWN, {"lightning_rank": 3}, {"may_have_peers": True}),
-    ],
-)
-def test_gathering_the_facts(state, known, around, facts):
-    nothing = {name: None if name.endswith("core") else False for name in vars(Surroundings) if name[0] != "_"}
-    answers = {name: mock.Mock(return_value=value) for name, value in (nothing | around).items()}
-    assert caller_of(state, known, types.SimpleNamespace(**answers)) == Caller(**facts)
+def test_among_ranks_only_rank_0_ever_writes(role_with):
+    for values, writer in itertools.product(itertools.product([False, True], repeat=len(FLAGS)), Writer):
+        flags = dict(zip(FLAGS, values, strict=True))
+        writers = [rank for rank in (FIRST, OTHER) if role_with(thread=rank, writer=writer, **flags) is Role.WRITER]
+        assert writers == ([] if flags["is_over"] or flags["is_helper"] or flags["is_importing"] else [FIRST])
 
 
 def test_asking_changes_nothing(here):
     with XlaSafeWandbLogger(eager=False) as logger:
-        session, context = logger._session, logger._session._context
-        context.strategy_core = CORE
+        session = session_of(logger)
+        session.place.set_strategy_rank(FIRST)
 
         def everything():
-            return context.state, set(context.joined), os.listdir(context.folder.path), atexit._ncallbacks()
+            files = os.listdir(session.job.folder.path)
+            return session.lifecycle.phase, session.is_used, set(session.place.running), files, atexit._ncallbacks()
 
         before = everything()
-        assert (session.role(), session.handle(wait=True)) == (Role.WRITER, None) and everything() == before
+        assert (session.role(), session.wait_for_info()) == (Role.WRITER, None) and everything() == before
         logger.log_metrics({"a": 1})
         assert everything() != before

@@ -5,7 +5,7 @@ import random
 import pytest
 from harness import STEP
 
-from lightning_wandb_xla.run.rows import History, Row, RowKind
+from lightning_wandb_xla.client.rows import History, Row, RowKind
 
 
 class Wandb:

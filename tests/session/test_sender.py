@@ -1,28 +1,29 @@
 import functools
 import threading
 import tracemalloc
+import types
 
 import pytest
+from internals import session_of
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.notices import LoggingWarning
-from lightning_wandb_xla.run import sender
+from lightning_wandb_xla.client import sender
 from lightning_wandb_xla.testing import read_run
+from lightning_wandb_xla.util.log import LoggingWarning
+from lightning_wandb_xla.util.timeouts import timeouts
 
 
 def test_a_full_queue_waits_once_then_counts_the_loss(here, monkeypatch):
     monkeypatch.setattr(sender, "LIMIT", 5)
-    monkeypatch.setattr(sender, "PACE_DEADLINE", 0.01)
+    monkeypatch.setattr(timeouts, "keep_pace", 0.01)
     with XlaSafeWandbLogger() as logger:
         gate = threading.Event()
-        logger._session._context.channel.sender.put(gate.wait, rows=0)
+        session_of(logger).sender.put(gate.wait, rows=0)
         with monkeypatch.context() as short, pytest.warns(LoggingWarning, match="stopped taking rows") as caught:
             for step in range(10):
-                short.setattr(sender, "DEADLINE", 0.05)
+                short.setattr(timeouts, "unresponsive", 0.05)
                 if step == 5:
-                    short.setattr(
-                        logger._session._context.channel.sender._progress, "wait", None
-                    )  # a second wait would raise
+                    short.setattr(session_of(logger).sender._progress, "wait", None)  # a second wait would raise
                 logger.log_metrics({"a": step}, step)
         gate.set()
     run = read_run(here)
@@ -33,7 +34,7 @@ def test_a_full_queue_waits_once_then_counts_the_loss(here, monkeypatch):
 def test_a_full_queue_that_moves_loses_nothing(monkeypatch):
     monkeypatch.setattr(sender, "LIMIT", 2)
     done, lost = [], []
-    box = sender.Sender(lambda cause, rows: lost.extend([cause] * rows))
+    box = sender.Sender(types.SimpleNamespace(add=lambda cause, rows: lost.extend([cause] * rows)))
     for i in range(500):
         box.put(functools.partial(done.append, i))
     box.put(lambda: 1 / 0)
@@ -43,7 +44,7 @@ def test_a_full_queue_that_moves_loses_nothing(monkeypatch):
 
 def test_a_new_step_waits_for_the_rows_of_the_step_before_last(here):
     with XlaSafeWandbLogger() as logger:
-        box, waiting, sent = logger._session._context.channel.sender, threading.Event(), []
+        box, waiting, sent = session_of(logger).sender, threading.Event(), []
         wait = box._progress.wait
         box._progress.wait = lambda timeout: waiting.set() or wait(60)
         box.put(lambda: waiting.wait() and sent.append("row"))
@@ -55,7 +56,7 @@ def test_a_new_step_waits_for_the_rows_of_the_step_before_last(here):
 
 
 def test_a_quick_job_is_done_though_no_other_follows():
-    box = sender.Sender(lambda cause, rows: None)
+    box = sender.Sender(sender.LostRows())
     box.put((done := threading.Event()).set, is_quick=True)
     assert done.wait(60)
     box.close()

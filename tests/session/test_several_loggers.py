@@ -1,6 +1,6 @@
 """Several loggers in one process, and sweeps."""
 
-import contextlib
+import copy
 import gc
 import logging
 import threading
@@ -12,10 +12,11 @@ import psutil
 import pytest
 import wandb
 from harness import Job, until, xla
+from internals import session_of
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.run import options
-from lightning_wandb_xla.session import closer, stages
+from lightning_wandb_xla.client import arguments
+from lightning_wandb_xla.session import stage
 from lightning_wandb_xla.testing import read_run, read_runs
 
 
@@ -28,12 +29,12 @@ class Fold(common.Regression):
 
 @pytest.mark.parametrize("make", [list, iter], ids=["up-front", "one-by-one"])
 def test_each_logger_is_its_own_run(here, monkeypatch, make):
-    """An earlier run ends once there are too many."""
-    monkeypatch.setattr(stages, "MOST_IDLE", 2)
+    """An earlier run ends once there are too many, unless the script still has its logger."""
+    monkeypatch.setattr(stage, "MOST_IDLE", 2)
     names = [f"fold{i}" for i in range(5)]
     for i, logger in enumerate(make(XlaSafeWandbLogger(name, name) for name in names)):
         common.trainer(logger).fit(model := Fold())
-        assert model.ended == names[: max(0, i - 2)]
+        assert model.ended == (names[: max(0, i - 2)] if make is iter else [])
     wandb.teardown()
     for name in names:
         run = read_run(name)
@@ -41,9 +42,8 @@ def test_each_logger_is_its_own_run(here, monkeypatch, make):
         assert [line for line in run.console if line.startswith("training")] == [f"training {name}"]
 
 
-@pytest.mark.parametrize("most_idle", [10, 0], ids=["open", "set aside"])
-def test_a_result_after_the_loop_reaches_its_own_run(online, monkeypatch, most_idle):
-    monkeypatch.setattr(stages, "MOST_IDLE", most_idle)
+def test_a_result_after_the_loop_reaches_its_own_run(online, monkeypatch):
+    monkeypatch.setattr(stage, "MOST_IDLE", 0)
     writes = {
         "row": lambda logger, run: logger.log_metrics({"result": 1}),
         "summary": lambda logger, run: logger.experiment.summary.update({"result": 1}),
@@ -55,7 +55,7 @@ def test_a_result_after_the_loop_reaches_its_own_run(online, monkeypatch, most_i
     for name in writes:
         common.trainer(logger := XlaSafeWandbLogger(name), limit_val_batches=0).fit(common.Regression())
         folds.append((logger, logger.experiment))
-    assert [run.exit_code for run in online.runs[:-1]] == [None if most_idle else 0] * 4
+    assert [run.exit_code for run in online.runs[:-1]] == [None] * 4
     for write, fold in zip(writes.values(), folds, strict=True):
         write(*fold)
     wandb.teardown()
@@ -85,22 +85,62 @@ def test_trials_on_threads_each_keep_their_own_run(here):
     assert found == [("trial0", 0, 0), ("trial1", 1, 0)]
 
 
-@pytest.mark.parametrize("count", [25, pytest.param(200, marks=pytest.mark.slow)])
-def test_trials_whose_loggers_are_all_kept_do_not_pile_up(here, caplog, count):
+@pytest.mark.parametrize("count", [25, pytest.param(1000, marks=[pytest.mark.release, pytest.mark.timeout(3000)])])
+def test_trials_that_drop_their_loggers_do_not_pile_up(here, caplog, count):
     caplog.set_level(logging.ERROR, "wandb")
-    loggers, held = [], []
-    for _ in range(count):
-        loggers.append(XlaSafeWandbLogger(settings={"silent": True}))
-        loggers[-1].log_metrics({"a": 1})
-        loggers[-1].finalize("success")
+    held = []
+    for trial in range(count):
+        logger = XlaSafeWandbLogger(settings={"silent": True})
+        logger.cycle = logger  # as through a Trainer
+        if trial % 2:  # the others are pruned before they log
+            logger.log_metrics({"a": 1})
+            logger.finalize("success")
         held.append((threading.active_count(), psutil.Process().num_fds()))
-    assert sum(run.exit_code is None for run in read_runs(here)) == stages.MOST_IDLE + 1
-    assert all(late <= early + 3 for early, late in zip(held[stages.MOST_IDLE + 1], held[-1], strict=True))
+    assert sum(run.exit_code is None for run in read_runs(here)) == stage.MOST_IDLE + 1
+    assert all(late <= early + 3 for early, late in zip(held[stage.MOST_IDLE + 1], held[-1], strict=True))
 
 
-@pytest.mark.parametrize("most_idle", [10, 0], ids=["open", "set aside"])
-def test_an_earlier_fold_can_still_be_tested(online, monkeypatch, most_idle):
-    monkeypatch.setattr(stages, "MOST_IDLE", most_idle)
+def test_an_earlier_run_keeps_its_metric_definitions_and_its_steps(online, monkeypatch):
+    monkeypatch.setattr(stage, "MOST_IDLE", 0)
+    first = XlaSafeWandbLogger()
+    first.experiment.define_metric("val", summary="min")
+    first.log_metrics({"val": 1.0}, 3)
+    XlaSafeWandbLogger().log_metrics({"a": 1})
+    first.experiment.log({"val": 2.0})
+    first.finish()
+    assert online.runs[0].summary["val"] == {"min": 1} and online.runs[0].series("val") == [(3, 1), (3, 2)]
+
+
+def test_the_scripts_own_init_gets_a_new_run_and_leaves_an_earlier_loggers_open(here):
+    first = XlaSafeWandbLogger(id="first")
+    first.log_metrics({"a": 1}, 0)
+    XlaSafeWandbLogger(id="second").finish()
+    with wandb.init(id="own") as run:
+        assert run.id == "own" and wandb.run is run
+    first.log_metrics({"a": 2}, 1)
+    wandb.teardown()
+    assert {run.id: run.series("a") for run in read_runs(here)} == {"first": [(0, 1), (1, 2)], "second": [], "own": []}
+
+
+def test_a_second_logger_on_the_same_run_turns_nothing_off(here):
+    with XlaSafeWandbLogger(health=True, per_core=True, stall_timeout=600) as logger:
+        XlaSafeWandbLogger(experiment=logger.experiment, prefix="extra").log_metrics({"a": 1})
+        assert session_of(logger).options.stall_timeout == 600
+        common.trainer(logger).fit(common.Regression())
+    run = read_run(here)
+    assert all(run.series(key) for key in ("extra-a", "per_core/tag/0", "health/step_time"))
+
+
+def test_a_shallow_copy_starts_no_second_watcher(here):
+    with XlaSafeWandbLogger() as logger:
+        logger.watch(model := common.Regression(), log_freq=2)
+        common.trainer(copy.copy(logger)).fit(model)
+        assert len(session_of(logger).watches().of_this_rank()) == 1
+    assert [step for step, _ in read_run(here).series("gradients/linear.bias")] == [1, 3]
+
+
+def test_an_earlier_fold_can_still_be_tested(online, monkeypatch):
+    monkeypatch.setattr(stage, "MOST_IDLE", 0)
     trainers = [common.trainer(XlaSafeWandbLogger()) for _ in range(2)]
     for trainer in trainers:
         trainer.fit(common.Regression())
@@ -108,29 +148,6 @@ def test_an_earlier_fold_can_still_be_tested(online, monkeypatch, most_idle):
         trainer.test(trainer.lightning_module, verbose=False)
         trainer.logger.finish()
     assert [(len(run.series("tag")), len(run.series("test")), run.exit_code) for run in online.runs] == [(4, 1, 0)] * 2
-
-
-@pytest.mark.parametrize("mode", ["online", "offline"])
-@pytest.mark.parametrize("fails_again", [False, True])
-def test_a_run_that_is_opened_again_keeps_what_was_changed(online, monkeypatch, mode, fails_again):
-    monkeypatch.setattr(stages, "MOST_IDLE", 0)
-    broken = common.Regression()
-    broken.on_train_end = lambda: 1 / 0
-    logger = XlaSafeWandbLogger("old", "fold", tags=["given"], config={"depth": 1}, mode=mode)
-    run = logger.experiment
-    run.name, run.notes, run.tags = "new", "noted", ("given", "added")
-    run.config.update({"depth": 2}, allow_val_change=True)
-    with pytest.raises(ZeroDivisionError):
-        common.trainer(logger).fit(broken)
-    common.trainer(XlaSafeWandbLogger(mode=mode)).fit(common.Regression())
-    with pytest.raises(ZeroDivisionError) if fails_again else contextlib.nullcontext():
-        common.trainer(logger).fit(broken if fails_again else common.Regression())
-    logger.finish()
-    _, last = sorted(read_runs("fold"), key=lambda run: run.path.stat().st_mtime)
-    found = online.runs[0] if mode == "online" else last
-    assert (found.name, found.notes, found.config["depth"]) == ("new", "noted", 2)
-    assert found.tags == ["given", "added", "failed" if fails_again else "recovered"]
-    assert ("failure" in found.summary) == fails_again
 
 
 @pytest.mark.parametrize("tags", [None, ["given"]])
@@ -183,7 +200,7 @@ def test_fifty_loggers_leave_nothing_behind(here, caplog):
     def one():
         with XlaSafeWandbLogger(settings={"silent": True}) as logger:
             logger.log_metrics({"a": 1})
-        return weakref.ref(logger._session._context)
+        return weakref.ref(session_of(logger))
 
     def held():
         gc.collect()
@@ -210,7 +227,7 @@ def test_each_trial_of_an_agent_is_one_run(tmp_path, server, setup, layout, core
 @pytest.mark.parametrize("own_init", [True, False])
 def test_folds_in_a_trial_each_get_a_run(online, monkeypatch, finishes, own_init):
     """With the variables that an agent gives to a trial. The trial's own run, which the sweep reads, is the first."""
-    monkeypatch.setattr(options, "_first_ids", {})
+    monkeypatch.setattr(arguments, "_first_ids", {})
     monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
     monkeypatch.setenv("WANDB_RUN_ID", "trial")
     own = own_init and wandb.init(name="whole")
@@ -237,47 +254,6 @@ def test_every_ddp_rank_reads_the_sweeps_config(tmp_path, server):
     ] * 2
 
 
-@pytest.mark.parametrize("mode", ["online", "offline"])
-def test_a_run_that_was_set_aside_answers_every_read_and_takes_every_call(online, here, monkeypatch, mode):
-    monkeypatch.setattr(stages, "MOST_IDLE", 0)
-    run = XlaSafeWandbLogger("first", "first", config={"lr": 1}, job_type="train", mode=mode).experiment
-    run.log({"score": 3})
-    run.summary.update({"nested": {"a": 1}, "gone": 1})
-    summary, config = run.summary, run.config
-
-    def reads():
-        return run.id, run.name, run.step, run.job_type, run.path, run.summary["score"], summary["score"], config.lr
-
-    before = reads()
-    with XlaSafeWandbLogger(mode=mode):
-        assert [one.exit_code for one in read_runs("first")] == [0] and reads() == before
-    run.summary["nested"]["b"] = 2
-    del summary["gone"]
-    (here / "result.txt").write_text("x")
-    run.log_artifact("result.txt", name="result")
-    run.tags, summary["best"], config.depth = ("best",), 4, 2
-    run.alert("best", "the first")
-    assert (run.summary["score"], summary["best"]) == (3, 4)
-    run.finish()
-    found = online.runs[0] if mode == "online" else max(read_runs("first"), key=lambda one: len(one.artifacts))
-    assert (found.tags, found.summary["score"], found.summary["best"], found.config["depth"]) == (["best"], 3, 4, 2)
-    assert (len(found.artifacts), found.exit_code, found.summary["nested"]) == (1, 0, {"a": 1, "b": 2})
-    assert "gone" not in found.summary
-
-
-@pytest.mark.parametrize("mode", ["offline", "disabled"])
-def test_a_run_that_was_set_aside_can_be_given_to_a_new_logger(here, monkeypatch, mode):
-    monkeypatch.setattr(stages, "MOST_IDLE", 0)
-    run = XlaSafeWandbLogger("first", "first", project="p", mode=mode).experiment
-    run.summary["best"] = 1
-    XlaSafeWandbLogger(mode=mode).finish()
-    assert (run.summary["best"], run.disabled) == (1, mode == "disabled")
-    with XlaSafeWandbLogger(experiment=run) as logger:
-        logger.log_metrics({"a": 1}, 0)
-    found = [(one.id, one.project, one.name) for one in read_runs("first") if one.series("a")]
-    assert found == ([] if mode == "disabled" else [(run.id, "p", "first")])
-
-
 @pytest.mark.parametrize(
     ("ending", "code", "last"),
     [("os.kill(os.getpid(), 15); time.sleep(99)", -15, (143, True)), ("wandb.finish(); 1 / 0", 1, (0, False))],
@@ -289,25 +265,3 @@ def test_how_the_script_ends_is_no_concern_of_its_earlier_folds(tmp_path, ending
     )
     runs = Job(tmp_path, script).wait(code).runs
     assert {run.name: (run.exit_code, run.preempted) for run in runs} == {"a": (0, False), "b": last}
-
-
-@pytest.mark.parametrize("first", ["write", "set aside"])
-def test_a_write_that_races_with_setting_aside_is_kept(here, monkeypatch, first):
-    logger = XlaSafeWandbLogger()
-    context, write = logger._session._context, threading.Thread(target=logger.log_metrics, args=({"a": 1}, 0))
-    owner, name = (context.channel.recorder, "record") if first == "write" else (context.channel, "flush")
-    original = getattr(owner, name)
-
-    def in_the_middle(*args):
-        if first == "write":
-            closer.set_aside(context)
-        else:
-            write.start()
-            until(lambda: context.uses)
-        original(*args)
-
-    monkeypatch.setattr(owner, name, in_the_middle)
-    write.start() if first == "write" else closer.set_aside(context)
-    write.join()
-    logger.finish()
-    assert [one for run in read_runs(here) for one in run.series("a")] == [(0, 1)]

@@ -1,4 +1,7 @@
-"""Pickles and checkpoints: today's, and those that the ``make_format*.py`` scripts wrote with earlier releases."""
+"""Pickles and checkpoints: today's, and those that the ``make_format*.py`` scripts wrote with earlier releases.
+
+The second script wrote the files of release 0.3.0 too.
+"""
 
 import gc
 import pickle
@@ -10,6 +13,7 @@ import pytest
 import torch
 import wandb
 from harness import ROOT, Job
+from internals import session_of
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.session import stored
@@ -18,37 +22,39 @@ from lightning_wandb_xla.testing import read_run
 STORED = ROOT / "tests/stored"
 
 
-@pytest.fixture(params=[1, 2], ids="format {}".format)
+@pytest.fixture(params=["format1", "format2", "release-0.3.0"])
 def version(request):
     return request.param
 
 
 def load(version, name):
     gc.collect()  # or it may join an earlier test's copy, which is finished
-    return pickle.loads((STORED / f"format{version}-{name}.pickle").read_bytes())
+    return pickle.loads((STORED / f"{version}-{name}.pickle").read_bytes())
 
 
 def old_logger(version):
     gc.collect()
-    return torch.load(STORED / f"format{version}.ckpt", weights_only=False)["hyper_parameters"]["run_logger"]
+    return torch.load(STORED / f"{version}.ckpt", weights_only=False)["hyper_parameters"]["run_logger"]
 
 
 def test_a_checkpoint_of_an_earlier_release_opens_whole(here, version):
-    checkpoint = torch.load(STORED / f"format{version}.ckpt", weights_only=False)
+    checkpoint = torch.load(STORED / f"{version}.ckpt", weights_only=False)
     assert checkpoint["lightning_wandb_xla"] == {"version": 1, "id": "old", "project": "p", "entity": "team"}
     first = checkpoint["hyper_parameters"]["run_logger"]
     for logger in (first, pickle.loads(pickle.dumps(first))):
         assert (logger.version, logger.name, logger._prefix) == ("old", "p", "pre")
         run = logger.experiment
         assert (run.id, run.name, run.entity) == ("old", "the-name", "team")
-        assert dict(run.config) == ({"seed": 7} if version == 1 else {})  # format 2 stores no config of an open run
-        assert logger._session.plan.options.per_core
-    assert XlaSafeWandbLogger(resume_from_checkpoint=STORED / f"format{version}.ckpt", eager=False).version == "old"
+        assert dict(run.config) == (
+            {"seed": 7} if version == "format1" else {}
+        )  # format 2 stores no config of an open run
+        assert session_of(logger).options.per_core
+    assert XlaSafeWandbLogger(resume_from_checkpoint=STORED / f"{version}.ckpt", eager=False).version == "old"
 
 
 def test_a_finished_logger_and_its_stand_in_of_an_earlier_release(here, version):
     logger, run, *configs = load(version, "finished")
-    assert [dict(config) for config in configs] == [{"seed": 7}] * (version - 1)
+    assert [dict(config) for config in configs] == [{"seed": 7}] * (version != "format1")
     assert logger.version == run.id == "old" and run is logger.experiment
 
 
@@ -56,8 +62,8 @@ def test_a_watch_of_an_earlier_release_is_kept(here, version):
     kept = []  # a watch does not keep its model alive
     with mock.patch.object(torch.nn.Linear, "__setstate__", lambda model, state: kept.append(model)):
         logger = old_logger(version)
-    (watcher,) = logger._session.watches.of_this_core()
-    assert watcher.model in kept and (watcher.watch.kinds, watcher.watch.freq) == (("gradients", "parameters"), 5)
+    (watcher,) = session_of(logger).watches().of_this_rank()
+    assert watcher.model in kept and (watcher.settings.kinds, watcher.settings.freq) == (("gradients", "parameters"), 5)
 
 
 def test_a_logger_of_an_earlier_release_that_has_no_run_yet_creates_it(here, version):
@@ -111,3 +117,23 @@ def test_a_spawned_rank_reads_a_config_that_no_pickle_held(tmp_path):
 def test_a_later_format_names_the_cure():
     with pytest.raises(ValueError, match="format 3.*Upgrade"):
         stored.restore({"version": 3})
+
+
+def test_todays_pickle_has_the_keys_of_its_format(here):
+    """They are the names of fields, so a field that is renamed fails here."""
+    with XlaSafeWandbLogger() as logger:
+        _, (today,) = stored._reduce(session_of(logger))
+        config = pickle.dumps(wandb.config, 2)
+    with mock.patch.object(stored, "restore", side_effect=lambda data: old.append(data) or 1 / 0):
+        old = []
+        with pytest.raises(ZeroDivisionError):
+            load("release-0.3.0", "finished")
+    assert today.keys() == old[0].keys() and b"lightning_wandb_xla.upstream.wandb_config\ncopy_of" in config
+    assert all(today[part].keys() == old[0][part].keys() for part in ("features", "handle", "buffer"))
+
+
+@pytest.mark.parametrize("name", ["upstream.wandb_config.copy_of", "run.handle.Handle", "metrics.watch.Watch"])
+def test_an_old_name_is_found_in_a_process_that_has_not_imported_the_package(tmp_path, name):
+    module, _, attribute = name.rpartition(".")
+    script = f"import pickle; print(pickle.loads(b'clightning_wandb_xla.{module}\\n{attribute}\\n.'))"
+    assert Job(tmp_path, script, prefix=["-c"]).wait().output.startswith(("<function copy_of", "<class"))
