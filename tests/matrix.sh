@@ -22,7 +22,7 @@ row() {
     RES_OPTIONS=attempts:0 "$name/bin/python" -m lightning_wandb_xla check
     "$name/bin/pip" list 2>/dev/null | grep -E '^(accelerate|pytorch.lightning) '
     # `pytest` and not `python -m pytest`, so that the installed package is the one under test.
-    (cd source && "../$name/bin/pytest" --quiet --numprocesses 2 --dist loadfile -m 'not slow' tests ${PYTEST_ARGS:-})
+    (cd source && "../$name/bin/pytest" --quiet --numprocesses 2 --dist loadfile -m 'not slow and not release' tests ${PYTEST_ARGS:-})
     rm -rf "$name"
 }
 

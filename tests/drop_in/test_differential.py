@@ -406,8 +406,8 @@ LISTED = {
 QUICK = {"stages and checkpoints", "sys.exit", "a subclass", "one logger for two runs", "Start", "Failures", 0, 1, 2}
 
 
-def cases(names):
-    return [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in names]
+def cases(names, mark=pytest.mark.slow):
+    return [pytest.param(name, marks=() if name in QUICK else mark) for name in names]
 
 
 @pytest.mark.parametrize("name", cases(SAME))
@@ -415,7 +415,7 @@ def test_a_script_sees_no_difference(tmp_path, name):
     assert compare(tmp_path, SAME[name]) == {}
 
 
-@pytest.mark.parametrize("seed", cases(range(30)))
+@pytest.mark.parametrize("seed", [*cases(range(8)), *cases(range(8, 30), pytest.mark.release)])
 def test_a_random_script_sees_no_difference(tmp_path, seed):
     script = random_script(seed)
     assert compare(tmp_path, script) == {}, script.source

@@ -240,7 +240,7 @@ def test_a_forked_child_is_disarmed_without_attaching(tmp_path):
 
 @pytest.mark.slow
 def test_sync_tensorboard_from_a_worker(tmp_path, server):
-    Job(tmp_path, "fit.py", "--setup", "ddp_spawn", "--tensorboard", env=server.env).wait()
+    Job(tmp_path, "fit.py", "--setup", "ddp_spawn", "--tensorboard", env=server.env, cold=True).wait()
     (run,) = server.runs
     assert [row for row in run.history if STEP in row] == []
     assert run.series("from_tensorboard", "global_step") == [(7, 1)]

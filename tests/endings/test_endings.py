@@ -81,14 +81,14 @@ def test_a_killed_writer_fails_the_run_and_loses_two_steps_at_most_and_on_xla_si
 
 @pytest.mark.xla
 def test_a_failure_shows_while_the_other_cores_block(tmp_path, server):
-    job = fit(tmp_path, "tpu", "v3-8", "--fault", "raise-alone", "--core", 5, env=server.env)
-    job.await_note("paused", 7)
+    job = fit(tmp_path, "tpu", "2x2", "--fault", "raise-alone", "--core", 3, env=server.env)
+    job.await_note("paused", 3)
     (raising,) = job.await_note("raising")
     until(
         lambda: "failed" in server.runs[0].tags and "failure.txt" in server.runs[0].files,
         raising["time"] + 10 - time.time(),
     )
-    assert "Core 5 failed:\nTraceback" in job.output and "ValueError: boom" in job.output
+    assert "Core 3 failed:\nTraceback" in job.output and "ValueError: boom" in job.output
     assert job.process.poll() is None and server.runs[0].exit_code is None
     job.tell("go")
     job.wait(1)
@@ -108,7 +108,7 @@ def test_ctrl_c_fails_the_run_even_if_it_is_caught(tmp_path, setup, layout, core
 @pytest.mark.parametrize(
     ("setup", "layout", "cores", "send", "eager"),
     [
-        xla("tpu", "v3-8", 8, os.kill, True, id="4x2-launcher"),
+        xla("tpu", "2x2", 4, os.kill, True, id="2x2-launcher"),
         xla("tpu", "2x2", 4, os.killpg, False, id="2x2-group-lazy"),
         pytest.param("ddp_fork", None, 2, os.kill, True, id="ddp_fork-launcher"),
     ],

@@ -26,13 +26,15 @@ def paused(folder, *args, **kwargs):
     return job
 
 
-@pytest.mark.slow
-def test_training_goes_on_while_the_server_is_down_for_a_minute(tmp_path, server):
+@pytest.mark.parametrize(
+    "seconds", [pytest.param(5, marks=pytest.mark.slow), pytest.param(60, marks=pytest.mark.release)]
+)
+def test_training_goes_on_while_the_server_is_down(tmp_path, server, seconds):
     job = paused(tmp_path, "--epochs", 25, "--patience", 200, env=server.env)
     server.down, since = True, time.monotonic()
     job.tell("go")
     job.await_note("launcher")  # all of the training, without the server
-    time.sleep(max(0, since + 60 - time.monotonic()))
+    time.sleep(max(0, since + seconds - time.monotonic()))
     assert len(server.runs[0].series("tag")) <= 2
     server.down = False
     job.wait()

@@ -35,6 +35,6 @@ def test_two_cpu_processes(tmp_path):
 
 @pytest.mark.xla
 def test_notebook_launcher_on_tpu_threads(tmp_path):
-    job = Job(tmp_path, "accelerate_loop.py", "tpu", layout="v3-8").wait()
+    job = Job(tmp_path, "accelerate_loop.py", "tpu", layout="2x2").wait()
     for way in ("inside", "argument"):
-        assert_exact(job, way, 8, "XLA")
+        assert_exact(job, way, 4, "XLA")

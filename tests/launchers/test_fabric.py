@@ -4,8 +4,8 @@ from harness import Job, xla
 
 WAYS = ("inside", "loggers", "argument")  # "inside" first, while the launcher has never seen a logger
 SETUPS = [
-    xla(("v3-8", "tpu", 8), id="4x2"),
-    xla(("v4-8", "tpu", 4), id="4x1", slow=True),
+    xla(("2x2", "tpu", 4), id="2x2"),
+    xla(("2x1", "tpu", 2), id="2x1", slow=True),
     pytest.param((None, "ddp_spawn", 2), marks=pytest.mark.slow),
     (None, "ddp", 2),
 ]

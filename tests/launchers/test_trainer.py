@@ -9,7 +9,7 @@ from harness import Job, until, xla
 
 SETUPS = [  # layout, arguments, cores
     xla(("v3-8", ["tpu", "0"], 8), id="4x2-writer-last"),
-    xla(("v3-8", ["tpu", "1"], 8), id="4x2-sibling-last", slow=True),
+    xla(("2x2", ["tpu", "1"], 4), id="2x2-sibling-last", slow=True),
     xla(("v4-8", ["tpu"], 4), id="4x1", slow=True),
     xla(("1x8", ["tpu", "7"], 8), id="1x8", slow=True),
     xla(("1x1", ["tpu1"], 1), id="one-xla-device"),
@@ -23,8 +23,9 @@ WEIGHTS, LOSS = common.sgd_by_hand(epochs=2)
 @pytest.fixture(scope="module", params=SETUPS)
 def job(request, tmp_path_factory):
     layout, args, cores = request.param
-    job = Job(tmp_path_factory.mktemp("job"), "trainer_on_every_core.py", *args, layout=layout).wait()
-    job.cores, job.threaded, job.setup = cores, layout in ("v3-8", "1x8"), args[0]
+    cold = args[0] == "ddp"  # other tests fork these ranks, so here they import for themselves
+    job = Job(tmp_path_factory.mktemp("job"), "trainer_on_every_core.py", *args, layout=layout, cold=cold).wait()
+    job.cores, job.threaded, job.setup = cores, layout in ("v3-8", "2x2", "1x8"), args[0]
     if job.setup == "ddp":  # Lightning does not wait for the ranks that it starts
         ranks = {note["pid"] for note in job.notes("core")}
         until(lambda: ranks.isdisjoint(process.pid for process in job.processes()), 60)

@@ -51,7 +51,8 @@ def test_a_node_that_could_say_nothing_is_pointed_to(tmp_path):
 @slow
 @pytest.mark.parametrize("way", ["trainer", "finally"])
 def test_a_healthy_job_gets_no_word(tmp_path, way):
-    jobs = [job.wait() for job in two_nodes(tmp_path, "on_two_nodes.py", way, "none")]
+    cold = way == "trainer"  # once with a new interpreter for each agent and rank
+    jobs = [job.wait() for job in two_nodes(tmp_path, "on_two_nodes.py", way, "none", cold=cold)]
     assert [(job.warnings, job.run().tags, job.run().exit_code) for job in jobs] == [([], [], 0)] * 2
     assert not any("c10d" in job.output and "recv" in job.output for job in jobs)
 

@@ -73,9 +73,30 @@ def test_what_is_imported_beforehand(tmp_path, layout):
 
 
 def test_a_job_that_could_tell_is_not_forked(tmp_path):
-    assert is_cold(Job(tmp_path, script(tmp_path, ""), env={"RANK": "1"}).wait())
+    assert is_cold(Job(tmp_path, script(tmp_path, ""), env={"XLA_USE_BF16": "1"}).wait())
     assert is_cold(Job(tmp_path, script(tmp_path, "import sys; sys.modules")).wait())
     assert is_cold(Job(tmp_path, "pass", prefix=["-c"]).wait())
+
+
+def test_a_forked_rank_is_its_launchers_child_and_has_its_own_rank(tmp_path):
+    text = """
+        import os, subprocess, sys, time
+        from sys import modules
+        was_imported = "lightning" in modules
+        from lightning.fabric.utilities import rank_zero_only
+        if sys.argv[1:]:
+            print(was_imported, rank_zero_only.rank, os.getppid(), os.getpgrp(), "ours" in vars(os))
+            time.sleep(100)
+        os.ours = True
+        env = os.environ | {"RANK": "2"}
+        with subprocess.Popen([sys.executable, __file__, "rank"], env=env, stdout=subprocess.PIPE, text=True) as rank:
+            seen = rank.stdout.readline()
+            rank.terminate()
+            print(rank_zero_only.rank, seen.strip(), repr(rank.stdout.read()), rank.wait())
+    """
+    job = Job(tmp_path, script(tmp_path, text), env={"RANK": "1"}).wait()
+    pid, is_forked = job.process.pid, psutil.LINUX
+    assert job.output == f"1 {is_forked} 2 {pid} {pid} False '' -15\n"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
