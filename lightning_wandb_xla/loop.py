@@ -62,20 +62,52 @@ class LoopListener:
 
 
 class StepTimer(LoopListener):
-    """Measures the seconds from the end of one optimizer step to the end of the next."""
+    """Counts optimizer steps, and measures the seconds from the end of one to the end of the next.
 
+    With ``follows_loop`` it leaves validation out, and also counts and times the parts of a step.
+    """
+
+    #: How many steps have ended, which is also the number of the one in progress.
+    step = 0
+    #: Counts batches, backward passes and steps, which all ranks have in the same order.
+    position = 0
     #: When the step in progress began, by ``time.monotonic``. It is not known for the first.
     began_at: float | None = None
+    #: The seconds that this step has waited for batches.
+    data_wait = 0.0
+    #: The seconds that the last step took to come to its first backward pass, after which a rank may wait for others.
+    lead_time = -1.0
     #: The steps that have been timed since ``take_step_time``, and their seconds.
     timed_steps = 0
-    _seconds = 0.0
+    _seconds = _device_wait_before = 0.0
+    _is_before_backward = False
+
+    def on_progress(self) -> None:
+        """The loop has moved on."""
+
+    def on_resume(self, step: int) -> None:
+        self.step, self.data_wait, self._is_before_backward = step, 0, True
+        self.began_at, self._device_wait_before = time.monotonic(), xla.device_waits.seconds
+        self.on_progress()
+
+    def on_batch(self, loader: object, waited: float, is_exhausted: bool) -> None:
+        self.data_wait += waited
+        self.position += 1
+        self.on_progress()
+
+    def on_backward(self) -> None:
+        if self.began_at and self._is_before_backward:
+            device_wait = xla.device_waits.seconds - self._device_wait_before
+            self.lead_time, self._is_before_backward = max(0, time.monotonic() - self.began_at - device_wait), False
+        self.position += 1
+        self.on_progress()
 
     def after_step(self, optimizer: Optimizer) -> None:
-        now = time.monotonic()
         if self.began_at:
-            self._seconds += now - self.began_at
+            self._seconds += time.monotonic() - self.began_at
             self.timed_steps += 1
-        self.began_at = now
+        self.position += 1
+        StepTimer.on_resume(self, self.step + 1)
 
     def take_step_time(self) -> float | None:
         """Return the mean since the last call, or None if no step was timed."""

@@ -1,86 +1,103 @@
-"""One core's ``health/`` values. They come from clocks and XLA's counters alone."""
+"""One rank's ``health/`` values. They come from clocks and XLA's counters alone."""
 
 import time
 
-from lightning_wandb_xla.features.channel import Channel
-from lightning_wandb_xla.features.monitor import beats, remote
-from lightning_wandb_xla.job import notes
-from lightning_wandb_xla.ranks import cores
-from lightning_wandb_xla.upstream import xla, xla_counters
+from torch.optim import Optimizer
 
-#: After so many steps, a reading that takes a while is repeated only once so many times as long has passed.
-_FIRST_STEPS, _MIN_INTERVAL_FACTOR = 20, 500
+from lightning_wandb_xla import loop
+from lightning_wandb_xla.job.job import Job
+from lightning_wandb_xla.rank import Rank, seen_threads
+from lightning_wandb_xla.stalls import heartbeat
+from lightning_wandb_xla.util import xla
 
-
-class _Mean:
-    def __init__(self) -> None:
-        self._total, self._count = 0.0, 0
-
-    def add(self, value: float | None, count: int = 1) -> None:
-        if value is not None:
-            self._total, self._count = self._total + value, self._count + count
-
-    def take(self) -> float | None:
-        mean, self._total, self._count = self._total / self._count if self._count else None, 0.0, 0
-        return mean
+#: After 20 steps, spend at most 1/500 of the time on the slow readings.
+_FIRST_STEPS, _SLOW_READINGS_FACTOR = 20, 500
 
 
-class Health:
-    """Measures one core's steps, in that core's thread."""
+class StepMetrics(loop.StepTimer):
+    """Measures one rank's steps, in that rank's thread."""
 
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self._times, self._waits, self._fallbacks = _Mean(), _Mean(), _Mean()
-        self._steps = self._steps_at_row = self._steps_at_count = 0
-        self._next_look = 0.0
-        self._first_compiles = xla_counters.compiles()
-        self.resume()
+    follows_loop = True
+    #: The steps so far, and how many there were at the last row and at the last count of reads.
+    steps = _steps_at_row = _steps_at_reads = 0
+    #: XLA's counters: the compiles at the start, and the others as last read.
+    _compiles = _fallbacks = _reads = 0
+    #: Since the last row.
+    _new_fallbacks = _new_data_wait = 0.0
+    _next_slow_reading = 0.0
 
-    def resume(self) -> None:
+    def __init__(self, job: Job, rank: Rank) -> None:
+        self._job, self._rank = job, rank
+        if xla.is_running():
+            from lightning_wandb_xla.xla import counters
+
+            self._compiles = counters.compiles()
+
+    def on_resume(self, step: int) -> None:
         """Start counting anew, since what XLA has done since the last step was no part of a step."""
-        self._ops, self._reads = sum(xla_counters.fallbacks().values()), xla_counters.reads()
-        self._steps_at_count = self._steps
+        super().on_resume(step)
+        self._count_fallbacks()
+        self._count_reads()
 
-    def on_step(self, seconds: float | None, waited: float | None) -> None:
-        self._steps += 1
-        self._times.add(seconds)
-        self._waits.add(waited)
-        if xla.runtime() is not None and seconds is None:  # the first, which has the model's set-up before it
-            self.resume()
-        elif xla.runtime() is not None:
-            before, self._ops = self._ops, sum(xla_counters.fallbacks().values())
-            self._fallbacks.add((self._ops - before) / _cores_here())
+    def after_step(self, optimizer: Optimizer) -> None:
+        self.steps += 1
+        self._new_data_wait += self.data_wait
+        if self.began_at:
+            self._new_fallbacks += self._count_fallbacks()
+            super().after_step(optimizer)
+        else:  # the first, which has the model's set-up before it
+            self.on_resume(0)
 
-    def values(self) -> dict[str, float]:
+    def _count_fallbacks(self) -> int:
+        before = self._fallbacks
+        if xla.is_running():
+            from lightning_wandb_xla.xla import counters
+
+            self._fallbacks = sum(counters.fallbacks().values())
+        return self._fallbacks - before
+
+    def _count_reads(self) -> float | None:
+        """Return the reads a step since the last count."""
+        before, steps = self._reads, self.steps - self._steps_at_reads
+        if not xla.is_running():
+            return None
+        from lightning_wandb_xla.xla import counters
+
+        self._reads, self._steps_at_reads = max(before, counters.reads()), self.steps
+        return _for_one_rank(self._reads - before, steps)
+
+    def take(self) -> dict[str, float]:
         """Return the values for the steps since the last call, or nothing if there were none."""
-        if self._steps == self._steps_at_row:
+        steps, self._steps_at_row = self.steps - self._steps_at_row, self.steps
+        if not steps:
             return {}
-        self._steps_at_row = self._steps
-        values = {"step_time": self._times.take(), "input_wait": self._waits.take()}
-        if xla.runtime() is not None:
-            values["compiles"] = xla_counters.compiles() - self._first_compiles
-            values["cpu_fallbacks"] = self._fallbacks.take()
-        if (start := time.monotonic()) >= self._next_look or self._steps <= _FIRST_STEPS:
-            values |= {**self._slowest_core(), "blocking_reads": self._reads_a_step()}
-            self._next_look = start + _MIN_INTERVAL_FACTOR * (time.monotonic() - start)
+        values = {"input_wait": self._new_data_wait / steps or None}
+        if xla.is_running():
+            from lightning_wandb_xla.xla import counters
+
+            values["compiles"] = counters.compiles() - self._compiles
+            values["cpu_fallbacks"] = _for_one_rank(self._new_fallbacks, self.timed_steps)
+        values["step_time"] = self.take_step_time()
+        self._new_fallbacks = self._new_data_wait = 0
+        start = time.monotonic()
+        if start >= self._next_slow_reading or self.steps <= _FIRST_STEPS:
+            values.update(self._slowest_rank(), blocking_reads=self._count_reads())
+            self._next_slow_reading = start + _SLOW_READINGS_FACTOR * (time.monotonic() - start)
         return {f"health/{name}": value for name, value in values.items() if value is not None}
 
-    def _slowest_core(self) -> dict[str, int | None]:
-        channel, here = self._channel, beats.of_cores(self._channel.folder.path)
-        if channel.is_companion or not channel.folder.has(notes.OTHER_HOSTS):
-            return {"slowest_core": beats.slowest(here)}
-        if not channel.knows_all_hosts:
-            return {"slowest_core_on_host": beats.slowest(here)}
-        heard = [beat for beat in here + remote.beats(channel.folder) if beat.lead_time >= 0]
-        return {"slowest_core": beats.slowest(heard) if here and len(heard) == here[0].world else None}
-
-    def _reads_a_step(self) -> float | None:
-        if xla.runtime() is None or not (steps := self._steps - self._steps_at_count):
-            return None
-        before, self._reads, self._steps_at_count = self._reads, max(self._reads, xla_counters.reads()), self._steps
-        return (self._reads - before) / steps / _cores_here()
+    def _slowest_rank(self) -> dict[str, int | None]:
+        """Find the rank that took longest to come to its backward pass. Collectives give all the same step time."""
+        job, rank, name = self._job, self._rank, "slowest_core"
+        beats = heartbeat.read(job.folder.path) + heartbeat.of_other_hosts(job)
+        lead_times = {beat.rank: beat.lead_time for beat in beats if beat.lead_time >= 0}
+        if rank.global_rank == 0 and rank.has_other_hosts:
+            if not job.mirror.reaches(rank):
+                name += "_on_host"
+            elif len(lead_times) != rank.world_size:
+                return {}
+        return {name: max(lead_times, key=lead_times.__getitem__, default=None)}
 
 
-def _cores_here() -> int:
-    """Return how many cores share this process, and so XLA's counters."""
-    return len(cores.seen) or 1
+def _for_one_rank(count: float, steps: int) -> float | None:
+    """Return a count for one step of one rank. The threads of a process share XLA's counters."""
+    return count / steps / (len(seen_threads) or 1) if steps else None

@@ -1,56 +1,53 @@
-"""Finds the first logged value that is not finite, and the rank that had it first."""
+"""Finds the first logged value that is not finite, and the rank that had it first.
+
+A rank's fact is a list. It begins with how many optimizer steps the rank had taken, which unlike a row's own step has
+one meaning for all keys, and ends with a phrase that says what it found.
+"""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Mapping
 
-from lightning_wandb_xla.diagnosis.evidence import Evidence
+from lightning_wandb_xla.client.rows import Values
 
+#: The facts in a rank's status, and the causes of their findings.
+VALUE, PARAMETER = "nonfinite value", "nonfinite parameter"
 _MOST_RANKS = 8
 _WATCHED = {"gradients_nonfinite/": "the gradient of", "parameters_nonfinite/": "the parameter"}
 
 
-class Moment(NamedTuple):
-    #: How many optimizer steps the core had taken. Unlike a row's own step, it has one meaning for all keys.
-    order: int
-    step: Any
-
-
-def check_values(evidence: Evidence, moment: Moment, lines: dict[str, str], values: dict[str, Any]) -> None:
-    """Post the core's first value that is not finite. ``lines`` has where each key is logged."""
+def first_value(values: Values, step: int, lines: Mapping[str, str | None]) -> str | None:
+    """Describe a row's first value that is not finite. ``lines`` has where each key is logged."""
     for key, value in values.items():
         if type(value) is float and not math.isfinite(value):
-            return _post_if_first(evidence, "value", [*moment, str(key), value, lines.get(key)])
+            where = f", logged at {lines[key]}," if lines.get(key) else ""
+            return f"{key!r}{where} was {value} at step {step}"
+    return None
 
 
-def check_watched(evidence: Evidence, moment: Moment, values: dict[str, Any]) -> None:
-    """Post the first tensor of a ``watch`` row that is not finite. A gradient comes before the update."""
+def first_parameter(values: Values, step: int) -> str | None:
+    """Describe the first tensor of a ``watch`` row that is not finite. A gradient comes before the update."""
     for prefix, what in _WATCHED.items():
-        for key, count in values.items():
-            if key.startswith(prefix) and count:
-                return _post_if_first(evidence, "parameter", [*moment, f"{what} {key.removeprefix(prefix)!r}"])
+        for key in values:
+            if key.startswith(prefix) and values[key]:
+                return f"{what} {key.removeprefix(prefix)!r}, at step {step}"
+    return None
 
 
-def _post_if_first(evidence: Evidence, kind: str, found: list[Any]) -> None:
-    if (earlier := evidence.get("nonfinite").get(kind)) is None or found[0] < earlier[0]:
-        evidence.put("nonfinite", kind, found)
+def value_finding(by_rank: dict[int, tuple[int, str]], is_whole_job: bool) -> str | None:
+    if not by_rank:
+        return None
+    order, what = min(by_rank.values(), key=lambda fact: fact[0])
+    ranks = [str(rank) for rank in by_rank if by_rank[rank][0] == order]
+    names = ", ".join(ranks[:_MOST_RANKS]) + " and others" * (len(ranks) > _MOST_RANKS)
+    who = f"rank {names} had it first" if len(ranks) == 1 else f"ranks {names} had it at once"
+    scope = "" if is_whole_job else ", of this host's ranks"
+    return (
+        f"The first non-finite value: {what}, and {who}{scope}. Look at that batch, for a division by zero or a log of"
+        " zero, and at the learning rate. It may have begun in a step that was not logged."
+    )
 
 
-def findings(by_core: dict[int, dict[str, Any]], is_whole_job: bool) -> dict[str, str]:
-    """Return a finding for the first ``value`` and one for the first ``parameter``, of those that the cores posted."""
-    found = {}
-    if values := {ordinal: one["value"] for ordinal, one in sorted(by_core.items()) if "value" in one}:
-        order, step, key, value, line = min(values.values(), key=lambda one: one[0])
-        ranks = [ordinal for ordinal, one in values.items() if one[0] == order]
-        names = ", ".join(map(str, ranks[:_MOST_RANKS])) + (" and others" if ranks[_MOST_RANKS:] else "")
-        who = f"rank {names} had it first" if len(ranks) == 1 else f"ranks {names} had it at once"
-        scope = "" if is_whole_job else ", of this host's ranks"
-        where = f", logged at {line}," if line else ""
-        found["value"] = (
-            f"The first non-finite value: {key!r}{where} was {value} at step {step}, and {who}{scope}. Look at that"
-            " batch, for a division by zero or a log of zero, and at the learning rate. It may have begun in a step"
-            " that was not logged."
-        )
-    if parameters := [one["parameter"] for one in by_core.values() if "parameter" in one]:
-        _, step, what = min(parameters, key=lambda one: one[0])
-        found["parameter"] = f"The first non-finite tensor that watch saw is {what}, at step {step}."
-    return found
+def parameter_finding(by_rank: dict[int, tuple[int, str]]) -> str | None:
+    if not by_rank:
+        return None
+    return f"The first non-finite tensor that watch saw is {min(by_rank.values())[1]}."

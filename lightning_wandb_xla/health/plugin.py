@@ -1,104 +1,137 @@
-"""``health``'s findings: examines each core, warns of each finding once, and keeps them all in the run's file."""
+"""``health``: examines each rank, warns of each finding once, and keeps them all in the run's file."""
 
-import functools
+import contextlib
+import math
 import sys
 import threading
 import time
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from lightning_wandb_xla.diagnosis import findings, nonfinite
-from lightning_wandb_xla.diagnosis.examiner import Examiner
-from lightning_wandb_xla.features.channel import Channel
-from lightning_wandb_xla.features.following import CoreFeature
-from lightning_wandb_xla.job import notes
-from lightning_wandb_xla.metrics.values import Sink
-from lightning_wandb_xla.notices import warn
-from lightning_wandb_xla.ranks.cores import Core
-from lightning_wandb_xla.run import report
-from lightning_wandb_xla.run.rows import Row
-from lightning_wandb_xla.upstream import lightning_metrics, places
-from lightning_wandb_xla.upstream.lightning_metrics import step_key
+from lightning_wandb_xla import loop, self_log
+from lightning_wandb_xla.client import annotate
+from lightning_wandb_xla.client.client import RunClient
+from lightning_wandb_xla.client.rows import STEP_KEY, Row, RowKind, Values
+from lightning_wandb_xla.health import diagnostics, nonfinite
+from lightning_wandb_xla.health.logs import KeepLogs
+from lightning_wandb_xla.health.metrics import StepMetrics
+from lightning_wandb_xla.job.status import RankStatus
+from lightning_wandb_xla.rank import Rank
+from lightning_wandb_xla.session.plugins import Plugin, Workers
+from lightning_wandb_xla.stalls.plugin import Stalls
+from lightning_wandb_xla.util import frames, threads
+from lightning_wandb_xla.util.log import warn
+from lightning_wandb_xla.util.timeouts import timeouts
 
-#: Cores read their values at different times. So long after the first non-finite one, all have told of theirs.
-SETTLING = 5.0
+if TYPE_CHECKING:
+    from lightning_wandb_xla.session.session import Session
+
 _MOST_KEYS = 1000
 
 
-class Diagnose(CoreFeature[Examiner]):
-    def __init__(self, channel: Channel) -> None:
-        super().__init__(channel)
-        self._folder = channel.folder
-        self._lines: dict[str, str] = {}  # where each key is logged
-        self._concluding = threading.RLock()
-        self._evidence_stamp: object = None
-        self._found: dict[str, str] = {}  # not yet entered
-        self._nonfinite_since: float | None = None
-        self._saved: list[str] = []
+class Health(Plugin):
+    #: When all ranks will have told of their first value that is not finite.
+    _settled_at = math.inf
+    #: Whether the ranks have reached rank 0 through the store, which may be gone by the end.
+    _is_mirrored = False
+    #: What the run's file holds.
+    _saved = ""
 
-    def start(self, core: Core) -> Examiner:
-        return Examiner(self._folder, core, self.channel.once, warn)
+    def __init__(self, session: "Session") -> None:
+        super().__init__(session)
+        self._by_thread: dict[int, StepMetrics] = {}
+        #: Where each key is logged.
+        self._lines: dict[str, str | None] = {}
+        #: The last that has been heard of each rank. Another host's status is gone soon after its stage.
+        self._statuses: dict[int, RankStatus] = {}
+        self._lock = threads.new_lock()
 
-    def stop(self, kept: Examiner, error: BaseException | None) -> None:
-        kept.stop()
+    @contextlib.contextmanager
+    def on_launch(self, workers: Workers | None) -> Iterator[None]:
+        self.session.plugin(KeepLogs)  # it has the logs of a writer that is killed
+        yield
+        if workers:  # the next launch's ranks count their steps and optimizers anew
+            self.on_finish(self.session.host_client)
+            self._statuses = {}
 
-    def on_progress(self, step: int | None) -> None:
-        if step is None and (examiner := self.mine()) is not None:
-            examiner.on_evaluated_batch()
+    @contextlib.contextmanager
+    def on_rank(self, rank: Rank) -> Iterator[None]:
+        job, thread = self.session.job, threading.get_ident()
+        self.session.plugin(Stalls)
+        self.session.plugin(KeepLogs)
+        followed = diagnostics.RankDiagnostics(job, rank, warn)
+        self._by_thread[thread] = StepMetrics(job, rank)
+        loop.listen(self._by_thread[thread])
+        yield
+        loop.forget(self._by_thread.pop(thread))
+        followed.stop()
 
-    # Values that are not finite
+        def have_other_hosts_left() -> bool:
+            job.sync(rank, blocking=True)
+            return sum(status.pid != 0 or not status.running for status in job.statuses()) == rank.world_size
 
-    def on_row(self, row: Row, core: Core) -> tuple[Row, Sink | None] | None:
-        if (examiner := self.mine()) is None:
-            return None
-        if (new := row.data.keys() - self._lines.keys()) and len(self._lines) < _MOST_KEYS:
-            here = places.own_place(places.stack_of(sys._getframe()))
-            self._lines.update({key: lightning_metrics.line_that_logs(key) or here or "" for key in new})
-        check = functools.partial(nonfinite.check_values, examiner.evidence, _moment(examiner, row), self._lines)
+        # Their last step may have the finding.
+        if rank.global_rank == 0 and job.mirror.reaches(rank) and self._lines and not job.outcome().has_ended_early:
+            threads.poll(have_other_hosts_left, timeouts.store / 2)
+
+    def on_row(self, row: Row, rank: Rank) -> None:
+        metrics = self._by_thread.get(threading.get_ident())
+        if metrics is None:
+            return
+        session, order = self.session, metrics.steps
+        step = next(step for step in (row.data.get(STEP_KEY), row.step, order) if type(step) is int)
+
+        def note(name: str, found: str | None) -> None:
+            if found and order < session.job.own_status(rank).facts.get(name, [math.inf])[0]:
+                session.job.set_fact(rank, name, [order, found])
+
+        def check(values: Values) -> None:
+            note(nonfinite.VALUE, nonfinite.first_value(values, step, self._lines))
+
+        if row.kind is RowKind.MERGE_INTO_NEXT:
+            row.on_read = lambda values: note(nonfinite.PARAMETER, nonfinite.first_parameter(values, step))
+            return
+        new_keys = row.data.keys() - self._lines.keys()
+        if new_keys and len(self._lines) < _MOST_KEYS:
+            here = frames.own_place(frames.stack_of(sys._getframe()))
+            self._lines.update({key: self_log.line_that_logs(key) or here for key in new_keys})
         # A reduced value is not finite on any rank if it is not on one, so the rank's own is checked in its place.
         unsynced = {key: value for key, value in (row.own or {}).items() if value is not row.data.get(key)}
-        row.on_read = lambda values: check({key: value for key, value in values.items() if key not in unsynced})
-        return (Row(unsynced, on_read=check), None) if unsynced else None
+        row.on_read = lambda values: check({key: values[key] for key in values if key not in unsynced})
+        if unsynced:
+            session.recorder.record(Row(unsynced.copy(), on_read=check), None)
+        values = session.writes_for_host(rank) and metrics.take()
+        if values and rank.global_rank == 0:  # a row of ours would renumber each later one
+            row.data |= values | row.data
+        elif values and session.host_client:
+            session.host_client.send(Row({**values, STEP_KEY: step}, kind=RowKind.SEPARATE))
 
-    def on_watched_row(self, row: Row) -> None:
-        if (examiner := self.mine()) is not None:
-            row.on_read = functools.partial(nonfinite.check_watched, examiner.evidence, _moment(examiner, row))
+    def on_tick(self, client: RunClient | None) -> None:
+        self._conclude(client, time.monotonic() > self._settled_at)
 
-    # Conclusions
+    def on_finish(self, client: RunClient | None) -> None:
+        self._conclude(client, has_settled=True)
 
-    def on_tick(self) -> None:
-        self._conclude(is_final=False)
-
-    def on_stage_end(self, had_workers: bool) -> None:
-        if had_workers:  # the next launch's cores count their steps and optimizers anew
-            self._conclude(is_final=True)
-            self._folder.remove(*self._folder.read_all(notes.EVIDENCE.each))
-
-    def after_last_flush(self) -> None:
-        self._conclude(is_final=True)
-
-    def _conclude(self, is_final: bool) -> None:
-        with self._concluding:
-            if (stamp := self._folder.stamp(notes.EVIDENCE.each)) != self._evidence_stamp:
-                self._evidence_stamp = stamp
-                self._found = findings.from_evidence(self._folder, self.channel.knows_all_hosts)
-            self._enter(is_final)
-            if self.channel.connection is not None and (entered := findings.entered(self._folder)) != self._saved:
-                self._saved = entered
-                self.channel.call("save health.txt", functools.partial(report.show_findings, findings=entered))
-
-    def _enter(self, is_final: bool) -> None:
-        nonfinite_causes = [cause for cause in self._found if cause.startswith(findings.NONFINITE)]
-        if nonfinite_causes and self._nonfinite_since is None:
-            self._nonfinite_since = time.monotonic()
-        has_settled = is_final or time.monotonic() > (self._nonfinite_since or 0) + SETTLING
-        alert = " ".join(self._found[cause] for cause in nonfinite_causes) if has_settled else ""
-        for cause in [cause for cause in self._found if has_settled or cause not in nonfinite_causes]:
-            if findings.enter(self._folder, cause, text := self._found.pop(cause)):
-                warn(text)
-        if alert and self.channel.sends_alerts and self._folder.claim(notes.WARNED.of("alert")):
-            self.channel.call("send an alert", functools.partial(report.alert_of_nonfinite, text=alert))
-
-
-def _moment(examiner: Examiner, row: Row) -> nonfinite.Moment:
-    steps: list[Any] = [row.data.get(step_key()), row.step, examiner.optimizer_steps]
-    return nonfinite.Moment(examiner.optimizer_steps, next(step for step in steps if type(step) is int))
+    def _conclude(self, client: RunClient | None, has_settled: bool) -> None:
+        """Until it ``has_settled``, another rank may yet tell of an earlier value that was not finite."""
+        if client is None:
+            return
+        job, alerts = self.session.job, []
+        with self._lock:
+            self._statuses |= diagnostics.by_rank(job)
+            self._is_mirrored |= any(status.is_mirrored for status in self._statuses.values())
+            for cause, text in diagnostics.conclude(self._statuses).items():
+                if cause in (nonfinite.VALUE, nonfinite.PARAMETER):
+                    self._settled_at = min(self._settled_at, time.monotonic() + timeouts.nonfinite)
+                    if not has_settled:
+                        continue
+                    alerts.append(text)
+                if diagnostics.enter(job, cause, text):
+                    warn(text)
+            text = "\n\n".join(diagnostics.entered(job))
+            is_new, self._saved = text != self._saved, text
+        if is_new:
+            client.try_call("save health.txt", lambda run: annotate.save_file(run, "health.txt", text + "\n"))
+        # The main run sends one alert for all the hosts that it hears.
+        if alerts and not (self._is_mirrored and job.host_run.info()) and job.folder.claim("alert"):
+            client.try_call("send an alert", lambda run: annotate.alert(run, "A value is not finite", " ".join(alerts)))

@@ -1,4 +1,4 @@
-"""Decides which pauses of a host's cores are stalls.
+"""Decides which pauses of a host's ranks are stalls.
 
 A compile or a suspended process is none. A pause at a line where the job has recovered before is one only once it has
 lasted twice as long, so that a slow checkpoint does not send an alert in each epoch, and a hang in it still does.
@@ -7,9 +7,9 @@ lasted twice as long, so that a slow checkpoint does not send an alert in each e
 import dataclasses
 from collections.abc import Callable
 
-from lightning_wandb_xla.features.monitor import verdict
-from lightning_wandb_xla.features.monitor.beats import Beat
-from lightning_wandb_xla.features.monitor.verdict import Sighting
+from lightning_wandb_xla.stalls import verdict
+from lightning_wandb_xla.stalls.heartbeat import Heartbeat
+from lightning_wandb_xla.stalls.verdict import RankLocation
 
 
 @dataclasses.dataclass
@@ -21,10 +21,12 @@ class _Pause:
 
 
 class Pauses:
-    """``ask`` gives the cores' stacks, and ``say`` gets a sentence on each long compile."""
+    """``locate`` gives the ranks' stacks, and ``say`` gets a sentence on each long compile."""
 
-    def __init__(self, timeout: float, ask: Callable[[list[Beat]], list[Sighting]], say: Callable[[str], None]) -> None:
-        self._timeout, self._ask, self._say = timeout, ask, say
+    def __init__(
+        self, timeout: float, locate: Callable[[list[Heartbeat]], list[RankLocation]], say: Callable[[str], None]
+    ) -> None:
+        self._timeout, self._locate, self._say = timeout, locate, say
         self._excused_at = self._said_compiling_at = 0.0
         self._pause: _Pause | None = None
         self._longest_harmless: dict[frozenset[str], float] = {}
@@ -33,10 +35,10 @@ class Pauses:
         """Count from now on, since the job has been suspended."""
         self._excused_at = now
 
-    def look(self, now: float, beats: list[Beat]) -> tuple[float, list[Sighting]] | None:
-        """Return the seconds without progress and where each core is, if there is a stall to report now."""
-        moved_at, cores = min(beat.moved_at for beat in beats), None
-        if self._pause is not None and moved_at > self._pause.seen_at:  # a pause lasts until every core has moved
+    def look(self, now: float, beats: list[Heartbeat]) -> tuple[float, list[RankLocation]] | None:
+        """Return the seconds without progress and where each rank is, if there is a stall to report now."""
+        moved_at, ranks = min(beat.moved_at for beat in beats), None
+        if self._pause is not None and moved_at > self._pause.seen_at:  # a pause lasts until every rank has moved
             self._longest_harmless[self._pause.lines] = max(
                 moved_at - self._pause.began_at, self._longest_harmless.get(self._pause.lines, 0)
             )
@@ -45,21 +47,23 @@ class Pauses:
         if now - began_at <= self._timeout:
             return None
         if self._pause is None:
-            cores = self._ask(beats)
-            if self._is_compile(now, moved_at, beats, cores):
+            ranks = self._locate(beats)
+            if self._is_compile(now, moved_at, beats, ranks):
                 return None
-            charged, _ = verdict.blame(cores, beats[0].world)
-            self._pause = _Pause(began_at, now, frozenset(core.place for core in charged))
+            charged, _ = verdict.blame(ranks, beats[0].world_size)
+            self._pause = _Pause(began_at, now, frozenset(rank.place for rank in charged))
         if self._pause.is_reported or now - began_at <= 2 * self._longest_harmless.get(self._pause.lines, 0):
             return None
         self._pause.is_reported = True
-        return now - began_at, cores or self._ask(beats)
+        return now - began_at, ranks or self._locate(beats)
 
-    def _is_compile(self, now: float, moved_at: float, beats: list[Beat], cores: list[Sighting]) -> bool:
+    def _is_compile(self, now: float, moved_at: float, beats: list[Heartbeat], ranks: list[RankLocation]) -> bool:
         """Whether a compile has taken some of the time. The count then starts at its end."""
-        sentence = verdict.compiling(cores)
-        if sentence and self._said_compiling_at < moved_at:
-            self._said_compiling_at = now
-            self._say(sentence)
-        self._excused_at = max(self._excused_at, now if sentence else 0, *(beat.compiled_at for beat in beats))
+        sentence = verdict.compiling(ranks)
+        if sentence:
+            self.excuse(now)
+            if self._said_compiling_at < moved_at:
+                self._said_compiling_at = now
+                self._say(sentence)
+        self._excused_at = max(self._excused_at, *(beat.compiled_at for beat in beats))
         return now - self._excused_at <= self._timeout

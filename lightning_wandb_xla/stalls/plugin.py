@@ -1,120 +1,130 @@
-"""One logger's beats, for ``stall_timeout`` and the ``health/`` values, for the cores of this process.
+"""``stall_timeout``: writes this process's heartbeats, pushes its ranks' stacks, and keeps the watchdog running.
 
-Guaranteed: a stage is followed from its start to its end; no call waits for the device or for another core; a fault in
-here costs one warning. When the last core has stopped, no thread, file or signal handler of ours is left.
+``health`` needs the heartbeats too, and turns it on without a timeout. There is then no watchdog.
+
+Guaranteed: a stage is followed from its start to its end; no call waits for the device or for another rank. When the
+last rank has stopped, no heartbeat or signal handler of ours is left.
 """
 
-import functools
+import contextlib
+import fcntl
+import math
+import os
+import subprocess
+import sys
 import threading
-from typing import NamedTuple
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
 
-from lightning_wandb_xla import deadline
-from lightning_wandb_xla.features.channel import Channel
-from lightning_wandb_xla.features.following import CoreFeature
-from lightning_wandb_xla.features.monitor import arrivals, watchdog
-from lightning_wandb_xla.features.monitor.health import Health
-from lightning_wandb_xla.features.monitor.pulse import Pulse
-from lightning_wandb_xla.features.monitor.server import Server, Startup
-from lightning_wandb_xla.ranks.cores import Core
-from lightning_wandb_xla.run.rows import Row, RowKind
-from lightning_wandb_xla.upstream.lightning_metrics import step_key
+from lightning_wandb_xla import loop
+from lightning_wandb_xla.client import arguments, opening
+from lightning_wandb_xla.client.client import RunClient
+from lightning_wandb_xla.client.rows import Row
+from lightning_wandb_xla.rank import Rank
+from lightning_wandb_xla.session.plugins import Plugin, Workers
+from lightning_wandb_xla.stalls import heartbeat, stacks, startup, watchdog
+from lightning_wandb_xla.stalls.progress import HeartbeatWriter
+from lightning_wandb_xla.util import frames, threads
+from lightning_wandb_xla.util.timeouts import timeouts
+
+if TYPE_CHECKING:
+    from lightning_wandb_xla.session.session import Session
 
 
-class _Followed(NamedTuple):
-    pulse: Pulse
-    health: Health | None
+class Stalls(Plugin):
+    def __init__(self, session: "Session") -> None:
+        super().__init__(session)
+        self._job = session.job
+        #: By thread. That of a stage's start is replaced once the thread is a rank.
+        self._writers: dict[int, HeartbeatWriter] = {}
+        self._arrivals: list[str] = []
+        self._watchdog: subprocess.Popen[bytes] | None = None
+        self._lock = threads.new_lock()
+        if session.options.stall_timeout:
+            startup.patches.apply(self)
 
+    def on_launch(self, workers: Workers | None) -> AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._writers else self.on_rank(None)  # the script may be a rank already
 
-class Monitor(CoreFeature[_Followed]):
-    def __init__(self, channel: Channel) -> None:
-        super().__init__(channel)
-        self._folder, self._once = channel.folder, channel.once
-        self._server: Server | None = None
-        self._startup: Startup | None = None
+    @contextlib.contextmanager
+    def on_rank(self, rank: Rank | None) -> Iterator[None]:
+        folder, thread = self._job.folder.path, threading.get_ident()
+        self._close(thread)
+        writer = self._writers[thread] = HeartbeatWriter(folder, rank)
+        if rank:
+            loop.listen(writer)
+        with contextlib.ExitStack() as stack:
+            if self.session.options.stall_timeout and folder.exists():
+                stack.enter_context(stacks.dumped_on_signal(folder))
+            yield
+        if self._writers.get(thread) is writer:
+            self._close(thread)
 
-    @property
-    def _timeout(self) -> float | None:
-        return self.channel.owner.plan.options.stall_timeout
+    def _close(self, thread: int) -> None:
+        with self._lock:
+            writer = self._writers.pop(thread, None)
+            if writer:
+                writer.close()
+                self._job.set_fact(writer.rank, heartbeat.PROGRESS, None)
 
-    def _prepare_watchdog(self, host: int) -> None:
-        if self._timeout is not None:
-            owner = self.channel.owner
-            watchdog.prepare(self._folder, self._timeout, host, owner.key, owner.plan.init)
+    def on_row(self, row: Row, rank: Rank) -> None:
+        writer = self._writers.get(threading.get_ident())
+        if writer:
+            writer.on_progress()
 
-    # Until the first core has begun
+    def on_tick(self, client: RunClient | None) -> None:
+        job, timeout = self._job, self.session.options.stall_timeout or math.inf
+        self._push(None, heartbeat.ARRIVALS, startup.count_arrivals(timeout))
+        with self._lock:
+            for thread, writer in self._writers.copy().items():
+                has_paused = time.monotonic() > writer.moved_at + timeout / 2
+                stack = frames.stack_of(frames.innermost_of(thread)) if has_paused else None
+                self._push(writer.rank, heartbeat.STACK, stack)
+                writer.tick()
+                if writer.rank is None:
+                    self._follow_start(thread, writer)
+                elif job.mirror.reaches(writer.rank) and not job.main_run.is_on_this_host():
+                    self._push(writer.rank, heartbeat.PROGRESS, writer.progress())
+                if has_paused or (writer.rank and timeout < math.inf):
+                    self._keep_watchdog_running()
 
-    def on_stage_start(self) -> None:
-        if self._timeout is not None and not self.by_core and self._startup is None and self._folder.exists():
-            self._prepare_watchdog(host=0)
-            self._startup = Startup(self.channel, self._timeout)
+    def _follow_start(self, thread: int, writer: HeartbeatWriter) -> None:
+        """Each new count of arrivals is progress, until a rank of this host has begun."""
+        before, self._arrivals = self._arrivals, heartbeat.facts(self._job, heartbeat.ARRIVALS)
+        if before != self._arrivals:
+            writer.on_progress()
+        if any(beat.rank >= 0 for beat in heartbeat.read(self._job.folder.path)):
+            self._close(thread)
 
-    def on_stage_end(self, had_workers: bool) -> None:
-        self._end_startup()
+    def _push(self, rank: Rank | None, name: str, value: object) -> None:
+        if self._job.own_status(rank).facts.get(name) != value:
+            self._job.set_fact(rank, name, value)
 
-    def _end_startup(self) -> None:
-        startup, self._startup = self._startup, None
-        if startup is not None:
-            startup.stop()
+    def _keep_watchdog_running(self) -> None:
+        """Start the watchdog's process if this host has none. It holds a lock until it exits."""
+        session, folder = self.session, self._job.folder
+        if self._watchdog and self._watchdog.poll():
+            raise RuntimeError(f"the watchdog's process has exited with {self._watchdog.returncode}")
+        with contextlib.suppress(BlockingIOError, FileNotFoundError), (folder.path / "watchdog-lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            init = arguments.strip_secrets(
+                {name: session.init[name] for name in session.init.keys() & opening.SHARED_WITH_HOST_RUN}
+            )
+            init["settings"] = arguments.given_settings(init)
+            folder.write(watchdog.PLAN, [session.options.stall_timeout, session.key, init])
+            self._watchdog = subprocess.Popen(
+                [sys.executable, "-m", watchdog.__name__, folder.path],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path)), "WANDB_SILENT": "true"},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[lock.fileno()],
+                start_new_session=True,  # so that it does not get the job's Ctrl-C
+            )
+            threads.start_task(self._watchdog.wait)  # or it would be left as a zombie
 
-    def on_connecting(self, rank: int, world: int, connected: threading.Event) -> None:
-        if self._timeout is not None:
-            deadline.start(functools.partial(arrivals.count, self._folder, rank, world, connected, self._timeout))
-
-    # The cores
-
-    def start(self, core: Core) -> _Followed:
-        self._end_startup()
-        self._prepare_watchdog(core.host)
-        health = Health(self.channel) if self.channel.owner.plan.options.health else None
-        pulse = Pulse(self._folder.path, core, self._on_step)
-        if self._server is None:
-            self._server = Server(self.channel, self._look)
-        return _Followed(pulse, health)
-
-    def _look(self) -> bool:
-        for followed in list(self.by_core.values()):
-            followed.pulse.look()
-        return self._timeout is not None
-
-    def stop(self, kept: _Followed, error: BaseException | None) -> None:
-        kept.pulse.stop()
-        if not self.by_core and self._server is not None:
-            self._server.stop()
-            self._server = None
-
-    def after_last_flush(self) -> None:
-        watchdog.wait_for_report(self._folder)
-
-    def close(self) -> None:
-        self._end_startup()
-        super().close()
-
-    # From the training loop
-
-    def on_progress(self, step: int | None) -> None:
-        if (followed := self.mine()) is None:
-            return
-        if step is None:
-            return followed.pulse.move()
-        followed.pulse.resume(step)
-        if followed.health is not None:
-            followed.health.resume()
-
-    def on_row(self, row: Row, core: Core) -> None:
-        """Add the health values to the script's own row, since a row of ours would renumber each later one."""
-        if (followed := self.mine()) is None:
-            return
-        followed.pulse.move()
-        if followed.health is None or not self.channel.is_written_by(core):
-            return
-        values = followed.health.values()
-        if not self.channel.is_companion:
-            row.data.update({key: value for key, value in values.items() if key not in row.data})
-        elif values:
-            step = {step_key(): row.data[step_key()]} if type(row.data.get(step_key())) is int else {}
-            self.channel.send(Row({**values, **step}, kind=RowKind.SEPARATE))
-
-    def _on_step(self, seconds: float | None, waited: float | None) -> None:
-        if (followed := self.mine()) and followed.health is not None:
-            with self._once.trying("measure a step for health"):
-                followed.health.on_step(seconds, waited)
+    def on_finish(self, client: RunClient | None) -> None:
+        startup.patches.release(self)
+        if client:
+            threads.poll(lambda: not self._job.folder.read(watchdog.BUSY), timeouts.stall_report)

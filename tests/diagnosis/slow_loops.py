@@ -11,10 +11,10 @@ from common import note
 from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.diagnosis.trace import Trace
+from lightning_wandb_xla.health.trace import Trace
 
 STEPS = 16
-common.count_calls(Trace, "start")
+common.count_calls(Trace, "stop")
 
 
 def train(logger, forward, sync=torch_xla.sync, model=None):

@@ -13,7 +13,7 @@ import torch
 from common import note
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.upstream import xla_counters
+from lightning_wandb_xla.xla import counters
 
 TIMEOUT = 3
 #: The step of each, in one job.
@@ -118,8 +118,7 @@ def compile_for_long(logger):
     for _ in range(3):
         xs.mark_sharding(sharded := torch.ones(4, 4).to("xla"), xs.Mesh([0, 1], (2,)), (0, None))
         sharded.cpu()
-    begun, ended = xla_counters.compiles_begun_and_ended()
-    note("counters", begun=begun, ended=ended)
+    note("counters", unfinished=counters.unfinished_compiles())
     size = 200
     while not os.path.exists(f"{os.environ['JOB_NOTES']}.compile"):
         x = torch.ones(4, 4).to("xla")

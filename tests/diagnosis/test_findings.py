@@ -10,10 +10,15 @@ from harness import ROOT, Job, free_port
 from reports import alerts, findings, line_of
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.diagnosis import nonfinite, replicas, suspicion
-from lightning_wandb_xla.diagnosis.suspicion import Counts, Suspicion
-from lightning_wandb_xla.notices import LoggingWarning
+from lightning_wandb_xla.health import detector, diagnostics, nonfinite, replicas
+from lightning_wandb_xla.health.detector import Counts, ProblemDetector
+from lightning_wandb_xla.job.job import Job as Processes
+from lightning_wandb_xla.job.run_info import RunInfo
+from lightning_wandb_xla.rank import Rank
 from lightning_wandb_xla.testing import read_run
+from lightning_wandb_xla.testing.emulator import diagnose
+from lightning_wandb_xla.util.log import LoggingWarning, WarningCache
+from lightning_wandb_xla.util.timeouts import timeouts
 
 slow = pytest.mark.slow
 #: For each loop of ``slow_loops.py``, its findings. ``{line}`` is the line that a comment marks with the loop's name.
@@ -36,8 +41,8 @@ LOOPS = {
 def traces(job, loop):
     """How many steps of one loop were traced."""
     notes = [json.loads(line) for line in job._notes.read_text().splitlines()]
-    kinds = " ".join(note.get("name", note["kind"]) for note in notes if note["kind"] in ("loop", "start"))
-    return re.search(rf"\b{loop}\b((?: start)*)", kinds)[1].count("start")
+    kinds = " ".join(note.get("name", note["kind"]) for note in notes if note["kind"] in ("loop", "stop"))
+    return re.search(rf"\b{loop}\b((?: stop)*)", kinds)[1].count("stop")
 
 
 @pytest.fixture(scope="module")
@@ -76,20 +81,20 @@ def test_compiled_code_is_left_alone(loops):
 @pytest.mark.xla
 def test_a_healthy_job_on_threads_raises_no_alarm(tmp_path):
     job = Job(tmp_path, "slow_loops.py", "healthy_on_every_core", layout="1x2").wait()
-    assert (job.warnings, job.notes("start")) == ([], []) and len(job.run().series("health/step_time")) >= 19
+    assert (job.warnings, job.notes("stop")) == ([], []) and len(job.run().series("health/step_time")) >= 19
 
 
 def test_compiles_that_have_stopped_are_no_finding_and_those_that_go_on_unseen_are(monkeypatch):
-    monkeypatch.setattr(suspicion.torch, "has_compiled", lambda: False)  # another test may have
+    monkeypatch.setattr(detector, "has_compiled", lambda: False)  # another test may have
     found = []
-    loop = Suspicion("training", lambda cause, text: found.append(text))
+    loop = ProblemDetector("training", lambda cause, text: found.append(text))
     for steps, is_said in ((11, False), (6, True)):
         for _ in range(steps):
             loop.add_counts(Counts(1, 1, {}, None))
-        assert loop.wants_trace
+        assert loop.suspected
         loop.conclude()
         assert bool(found) == is_said
-    assert "it did at steps 5, 6, 7" in found[0] and "did not show" in found[0] and not loop.wants_trace
+    assert "it did at steps 5, 6, 7" in found[0] and "did not show" in found[0] and not loop.suspected
 
 
 # Values that are not finite
@@ -118,8 +123,8 @@ def test_a_nan_in_a_plain_loop_gets_one_alert_whatever_follows(here):
 
 
 def test_ranks_that_had_it_at_once_and_one_hosts_view_are_called_that():
-    by_core = {rank: {"value": [order, 9, "loss", "nan", None]} for rank, order in enumerate([4, 3, 3])}
-    assert "and ranks 1, 2 had it at once, of this host's ranks." in nonfinite.findings(by_core, False)["value"]
+    by_rank = {rank: [order, "'loss' was nan at step 9"] for rank, order in enumerate([4, 3, 3])}
+    assert "and ranks 1, 2 had it at once, of this host's ranks." in nonfinite.value_finding(by_rank, False)
 
 
 # Replicas
@@ -135,15 +140,36 @@ def test_replicas_that_differ_are_found_with_the_cause_and_equal_or_sharded_ones
 
 def test_only_the_same_optimizer_at_the_same_step_is_compared():
     def weights(name="a-0", **checks):
-        sums = {steps.removeprefix("at"): [["float32[2]", total, 5.0]] for steps, total in checks.items()}
-        return {name: {"place": "train.py:1", "checks": sums}}
+        sums = [(int(steps.removeprefix("at")), [total]) for steps, total in checks.items()]
+        return {name: ("train.py:1", ["float32[2]"], sums)}
 
     assert replicas.finding({0: weights(at0=1, at3=2), 1: weights(at0=1, at100=3), 2: weights("a-1", at3=4)}) is None
     assert replicas.finding({0: weights(at3=2), 1: weights(at3=float("nan"))}) is None
     assert "cores 0 and 2" in replicas.finding({0: weights(at3=2), 1: weights(at3=2), 2: weights(at3=2.001)})
 
 
+@pytest.mark.parametrize("is_other_host", [False, True])
+def test_another_host_does_not_send_its_sums_with_each_step(tmp_path, monkeypatch, is_other_host):
+    monkeypatch.setattr(timeouts, "remote_status", 0)
+    job, rank = Processes(str(tmp_path), WarningCache()), Rank(1, 2, 0, 1)
+    if is_other_host:
+        job.host_run.publish(RunInfo(*[None] * len(RunInfo._fields)), None)
+    optimizer, kept = torch.optim.SGD(torch.nn.Linear(2, 2).parameters()), []
+    followed = diagnostics.RankDiagnostics(job, rank, print)
+    for _ in range(4):
+        optimizer.step()
+        kept += job.own_status(rank).facts[replicas.WEIGHTS].values()
+    followed.stop()
+    assert list(map(bool, kept)) == [True, not is_other_host, not is_other_host, True]
+    assert [steps for steps, _ in kept[-1][2]] == [0, 3]
+
+
 # emulate --diagnose
+
+
+def test_diagnose_knows_how_many_steps_it_takes():
+    assert diagnose.ENOUGH_STEPS == 1 + detector.WARM_UP + detector.MOST_COMPILING_STEPS + detector.TRACED_STEPS
+
 
 PLAIN = """
 import os, sys, torch, torch_xla, torch_xla.core.xla_model as xm

@@ -16,7 +16,7 @@ from lightning.pytorch.callbacks import LambdaCallback, RichProgressBar
 from reports import said
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.features.monitor import logs
+from lightning_wandb_xla.health import logs
 from lightning_wandb_xla.testing import read_run
 
 KEYS = ["step_time", "input_wait", "slowest_core", "compiles", "cpu_fallbacks", "blocking_reads"]

@@ -2,10 +2,10 @@
 
 import pytest
 
-from lightning_wandb_xla.features.monitor.beats import Beat
-from lightning_wandb_xla.features.monitor.pauses import Pauses
-from lightning_wandb_xla.features.monitor.verdict import Sighting
-from lightning_wandb_xla.upstream.places import Frame
+from lightning_wandb_xla.stalls.heartbeat import Heartbeat
+from lightning_wandb_xla.stalls.pauses import Pauses
+from lightning_wandb_xla.stalls.verdict import RankLocation
+from lightning_wandb_xla.util.frames import Frame
 
 TIMEOUT = 10
 
@@ -18,14 +18,17 @@ class Host:
         self.pauses = Pauses(TIMEOUT, self.ask, self.said.append)
 
     def ask(self, beats):
-        return [Sighting(beat.ordinal, 0, 0, (Frame(self.file, self.line, "main"),)) for beat in beats]
+        return [RankLocation(beat.rank, 0, 0, (Frame(self.file, self.line, "main"),)) for beat in beats]
 
     def pause(self, seconds, line=1, compiles_for=0, others_moved_at=None):
         """Return after how many seconds each report came."""
         start, self.line, reports = self.now, line, []
         for self.now in range(start, start + seconds + 1):
             compiled_at = min(self.now, start + compiles_for) if compiles_for else 0
-            beats = [Beat(0, 0, 0, 2, 0, 0, start, 0, compiled_at), Beat(1, 0, 0, 2, 0, 0, others_moved_at or start)]
+            beats = [
+                Heartbeat(0, 0, 0, 2, start, compiled_at=compiled_at),
+                Heartbeat(1, 0, 0, 2, others_moved_at or start),
+            ]
             if self.pauses.look(self.now, beats):
                 reports.append(self.now - start)
         return reports

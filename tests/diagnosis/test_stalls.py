@@ -5,21 +5,20 @@ import re
 import signal
 import threading
 import time
-from types import SimpleNamespace
 
 import common
+import psutil
 import pytest
 import torch
 from harness import Job, free_port, until, xla
+from internals import session_of
 from lightning.pytorch.callbacks import LambdaCallback
 from reports import alerts
 from stalled import TIMEOUT
 
-from lightning_wandb_xla import XlaSafeWandbLogger, deadline
+from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.accelerate import XlaSafeWandbTracker
-from lightning_wandb_xla.features.monitor import arrivals, server, watchdog
-from lightning_wandb_xla.job import notes
-from lightning_wandb_xla.job.folder import SharedFolder
+from lightning_wandb_xla.stalls import watchdog
 from lightning_wandb_xla.testing import read_run, reader
 
 slow = pytest.mark.slow
@@ -109,7 +108,7 @@ def test_a_long_compile_is_no_stall_even_after_reads_of_a_sharded_tensor(tmp_pat
     until(lambda: re.search(r"core 0 is compiling, at step \d+, in stalled.py:\d+; a long compile is no", job.output))
     job.tell("compile")
     job.wait()
-    assert job.note("counters")["ended"] > job.note("counters")["begun"]
+    assert job.note("counters")["unfinished"] < 0
     assert (job.run().tags, alerts(job.run()), "Stalled" in job.output) == ([], [], False)
 
 
@@ -148,15 +147,30 @@ def test_a_report_on_a_slow_start_does_not_hide_that_ranks_are_missing(tmp_path)
     job.kill()
 
 
-def test_ranks_that_take_turns_to_find_no_one_make_no_progress(tmp_path, monkeypatch):
-    folder, looks, are_slow = SharedFolder(str(tmp_path)), [], []
-    monkeypatch.setattr(server, "Server", lambda channel, look: looks.append(look))
-    monkeypatch.setattr(server, "time", SimpleNamespace(monotonic=lambda: 4 * len(are_slow)))  # 4 s between looks
-    server.Startup(SimpleNamespace(folder=folder), timeout=10)
-    for rank in [2, 3, 2, 3]:
-        folder.post(notes.ARRIVALS, arrivals.describe(rank, None, 4, "127.0.0.1:1"))
-        are_slow.append(looks[0]())
-    assert are_slow == [False, False, False, True]
+def test_ranks_that_all_find_no_one_make_no_progress(tmp_path):
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "NODE_RANK": "1", "TMPDIR": str(tmp_path)}
+    arguments = ["--setup", "ddp_fork", "--trainer", '{"num_nodes": 2}', "--logger", '{"stall_timeout": 2}']
+    job = Job(tmp_path, "fit.py", *arguments, env=env)
+    until(lambda: re.search("Stalled: the job has not started: rank [23] of 4 finds no one at 127.0.0.1", job.output))
+    job.kill()
+
+
+def test_the_watchdog_is_small_and_never_imports_torch(here, capfd):
+    def loaded_and_size():
+        (found,) = [one for one in psutil.Process().children() if watchdog.__name__ in one.cmdline()]
+        return "".join(one.path for one in found.memory_maps()), found.memory_info().rss >> 20
+
+    def stall(*args):
+        folder = session_of(logger).job.folder
+        until(lambda: folder.read("stalls") and not folder.read(watchdog.BUSY))
+        seen.append(loaded_and_size())
+
+    seen = []
+    with XlaSafeWandbLogger(stall_timeout=0.5) as logger:
+        common.trainer(logger, callbacks=[LambdaCallback(on_train_start=stall)]).fit(common.Regression())
+    ((libraries, megabytes),) = seen
+    assert "pydantic_core" in libraries and "torch" not in libraries and megabytes < 200  # the first is wandb's
+    assert "stalled" in read_run(here).tags and "Stalled: " in capfd.readouterr().err
 
 
 @slow
@@ -164,8 +178,8 @@ def test_every_new_stall_is_reported_and_the_run_keeps_the_last_few(online, capf
     def stall(trainer, *args):
         """Each step pauses in a file of its own."""
         name = f"step{trainer.global_step}.py"
-        folder = logger._session._context.folder
-        is_reported = lambda: name in str(folder.read("stalls")) and not folder.is_readable("watchdog-busy")  # noqa: E731
+        folder = session_of(logger).job.folder
+        is_reported = lambda: name in str(folder.read("stalls")) and not folder.read(watchdog.BUSY)  # noqa: E731
         exec(compile("while not done(): sleep(0.5)", name, "exec"), {"done": is_reported, "sleep": time.sleep})
 
     with XlaSafeWandbLogger(stall_timeout=0.3) as logger:
@@ -188,7 +202,6 @@ def test_a_long_validation_and_the_time_between_stages_raise_no_alarm(here):
         common.trainer(logger, callbacks=[slowly]).fit(model)
         time.sleep(3)
     assert (read_run(here).tags, "stall.txt" in read_run(here).files, alerts(read_run(here))) == ([], False, [])
-    before |= {thread for thread, _ in deadline._spares}  # the first logger starts them, on Python 3.12.0 to 3.12.2
     until(lambda: not any(one.name == "lightning-wandb-xla" for one in set(threading.enumerate()) - before), 10)
 
 

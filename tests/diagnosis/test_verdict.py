@@ -1,21 +1,20 @@
 import pytest
 
-from lightning_wandb_xla.features.monitor import beats
-from lightning_wandb_xla.features.monitor.verdict import MOST_FRAMES, Sighting, compiling, report, verdict
-from lightning_wandb_xla.upstream import places, xla_tensors
-from lightning_wandb_xla.upstream.places import Frame
+from lightning_wandb_xla.stalls.verdict import MOST_FRAMES, RankLocation, compiling, report, verdict
+from lightning_wandb_xla.util import frames
+from lightning_wandb_xla.util.frames import Frame
 
 OWN = Frame("/home/me/train.py", 88, "step")
 BARRIER = Frame("/lib/site-packages/torch/distributed/distributed_c10d.py", 5, "barrier")
 BACKWARD = Frame("/lib/site-packages/torch/autograd/graph.py", 5, "_engine_run_backward")
 SYNC = Frame("/lib/site-packages/torch_xla/torch_xla.py", 5, "sync")
-OUR_READ = Frame(xla_tensors.__file__, 5, "read")
+OUR_READ = Frame(frames.__file__.replace("util/frames", "xla/api"), 5, "read")
 LOADER = Frame("/lib/site-packages/torch/utils/data/dataloader.py", 5, "_next_data")
 INDUCTOR = Frame("/lib/site-packages/torch/_inductor/codecache.py", 5, "load")
 
 
-def at(ordinals, step, *frames, line=88, ahead=0, **facts):
-    return [Sighting(one, step, 3 * step + ahead, (*frames, OWN._replace(line=line)), **facts) for one in ordinals]
+def at(ranks, step, *inner, line=88, ahead=0, **facts):
+    return [RankLocation(one, step, 3 * step + ahead, (*inner, OWN._replace(line=line)), **facts) for one in ranks]
 
 
 @pytest.mark.parametrize(
@@ -51,7 +50,9 @@ def at(ordinals, step, *frames, line=88, ahead=0, **facts):
             "core 0 is behind: it is at step 5, in train.py:88; the other 2 are",
         ),
         (
-            at([0], 4, ahead=1, frozen_in=7) + at([1], 4, LOADER, line=9, frozen_in=7) + at([2, 3], 4, SYNC),
+            at([0], 4, ahead=1, pid_holding_gil=7)
+            + at([1], 4, LOADER, line=9, pid_holding_gil=7)
+            + at([2, 3], 4, SYNC),
             4,
             "cores 0, 1 are behind: they are at step 4, in train.py:88 and train.py:9; the other 2 wait",
         ),
@@ -65,7 +66,7 @@ def at(ordinals, step, *frames, line=88, ahead=0, **facts):
         (at([0], 5, SYNC, is_compiling=True) + at([1], 6, SYNC), 2, "core 0 is compiling, at step 5"),
         (at([0], 5, is_compiling=True), 1, "core 0 is at step 5"),  # it is a sibling thread that compiles
         (at([0], 0, INDUCTOR), 1, "core 0 is compiling, at step 0"),
-        ([Sighting(0, 5, 15, ())], 1, "core 0 is at step 5, in an unknown line"),
+        ([RankLocation(0, 5, 15, ())], 1, "core 0 is at step 5, in an unknown line"),
     ],
 )
 def test_the_verdict(cores, world, expected):
@@ -79,15 +80,17 @@ def test_inside_a_trainer_the_place_is_the_hook_and_neither_the_line_of_fit_nor_
     hook = [lightning("callbacks/model_checkpoint.py", "ModelCheckpoint.on_train_epoch_end")]
     hook += [lightning("trainer/call.py", "_call_callback_hooks")]
     stage = (lightning("trainer/call.py", "_call_and_handle_interrupt"), OWN)
-    assert places.place((OUR_READ, BARRIER, *hook, *stage)).startswith("the hook ModelCheckpoint.on_train_epoch_end (")
-    assert places.place((OUR_READ, BARRIER, *stage)) == "torch/distributed/distributed_c10d.py:5"
-    assert places.place((BARRIER, OWN._replace(line=3), *hook, *stage)) == "train.py:3"
-    assert places.place((OUR_READ,)) == "an unknown line"
+    assert frames.place((OUR_READ, BARRIER, *hook, *stage)).startswith("the hook ModelCheckpoint.on_train_epoch_end (")
+    assert frames.place((OUR_READ, BARRIER, *stage)) == "torch/distributed/distributed_c10d.py:5"
+    assert frames.place((BARRIER, OWN._replace(line=3), *hook, *stage)) == "train.py:3"
+    assert frames.place((OUR_READ,)) == "an unknown line"
 
 
 def test_a_read_has_no_frame_and_is_known_by_its_line(tmp_path):
     (script := tmp_path / "train.py").write_text("print(loss.item())\n")
-    assert verdict([Sighting(0, 1, 3, (Frame(str(script), 1, "main"),))], 1).startswith("core 0 waits for its device")
+    assert verdict([RankLocation(0, 1, 3, (Frame(str(script), 1, "main"),))], 1).startswith(
+        "core 0 waits for its device"
+    )
 
 
 def test_the_report_has_the_verdict_first_then_each_stack_once_and_of_bounded_depth():
@@ -95,8 +98,3 @@ def test_the_report_has_the_verdict_first_then_each_stack_once_and_of_bounded_de
     text = report(verdict(cores, 3), "When.", cores)
     assert text.splitlines()[:4] == [verdict(cores, 3), "When.", "", "core 0 at step 7, core 2 at step 7"]
     assert text.count("in sync") == MOST_FRAMES and text.count("line 88, in step") == 1
-
-
-@pytest.mark.parametrize(("lead_times", "slowest"), [([1.0, 2.0], 1), ([2.0, 0.0], 0), ([-1.0], None)])
-def test_the_slowest_core_takes_longest_to_come_to_its_backward_pass(lead_times, slowest):
-    assert beats.slowest([beats.Beat(i, 0, 0, 2, 0, 0, 0.0, one) for i, one in enumerate(lead_times)]) == slowest

@@ -3,16 +3,17 @@
 import os
 import signal
 import sys
-import threading
 import time
 
 import common
 import torch
 import wandb
 from common import note
+from internals import session_of
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.features.monitor import beats, logs
+from lightning_wandb_xla.stalls import heartbeat
+from lightning_wandb_xla.util.timeouts import timeouts
 
 DELAY = 0.2
 
@@ -26,8 +27,10 @@ def die_while_saving_own_log():
             os.kill(os.getpid(), signal.SIGKILL)
         return save(run, path, **kwargs)
 
-    wandb.Run.save, logs.PERIOD = die_or_save, 0
-    threading.Event().wait()
+    wandb.Run.save, timeouts.upload_logs = die_or_save, 0
+    while True:
+        print("not saved yet")
+        time.sleep(0.1)
 
 
 class Model(common.Regression):
@@ -54,7 +57,7 @@ class Model(common.Regression):
         if self.fault == "reads":
             outputs["loss"].item(), self.linear.weight.cpu()
         if self.fault == "straggler" and self.global_rank == 0:
-            note("quick core", lead_time=beats.of_core(self.logger._session._context.folder.path, 0).lead_time)
+            note("quick core", lead_time=heartbeat.read(session_of(self.logger).job.folder.path)[0].lead_time)
         if index == 2:
             self.logger.experiment.log({"direct": 1})
 

@@ -6,61 +6,57 @@ import shutil
 import textwrap
 from collections.abc import Iterator
 
-from lightning_wandb_xla import notices
-from lightning_wandb_xla.diagnosis import evidence, findings, suspicion
-from lightning_wandb_xla.diagnosis.examiner import Examiner
-from lightning_wandb_xla.job import notes
-from lightning_wandb_xla.job.folder import SharedFolder, path_for, process_name
-from lightning_wandb_xla.ranks.cores import Core
+from lightning_wandb_xla.health import diagnostics
+from lightning_wandb_xla.job.folder import SharedFolder, path_for
+from lightning_wandb_xla.job.job import Job
+from lightning_wandb_xla.rank import Rank
+from lightning_wandb_xla.util import log, process
 
-#: With fewer steps than this, recompiles cannot be told from the first compiles.
-_ENOUGH_STEPS = 1 + suspicion.WARM_UP + suspicion.MOST_COMPILING_STEPS + suspicion.TRACED_STEPS
+#: With fewer steps than this, recompiles cannot be told from the first compiles: the first step, and the detector's
+#: ``WARM_UP``, ``MOST_COMPILING_STEPS`` and ``TRACED_STEPS``.
+ENOUGH_STEPS = 15
 
 
 def new_folder(launchers: int) -> str:
-    """Create the folder for the evidence. Several launchers have one parent, and share it."""
-    folder = SharedFolder(path_for(f"{process_name(os.getpid() if launchers == 1 else os.getppid())}-diagnosis"))
-    folder.create()
-    return str(folder.path)
+    """Create the folder for the ranks' statuses. Several launchers have one parent, and share it."""
+    owner = os.getpid() if launchers == 1 else os.getppid()
+    path = path_for(f"{process.unique_name(owner)}-diagnosis")
+    SharedFolder(path).create()
+    return path
 
 
 @contextlib.contextmanager
-def examined(path: str | None, core: Core) -> Iterator[None]:
+def examined(path: str | None, rank: Rank) -> Iterator[None]:
     """Examine the calling thread in the block, if there is a folder for that."""
     if path is None:
         yield
         return
-    folder = SharedFolder(path)
-    examiner = Examiner(folder, core, notices.Once(), say=lambda text: None)
+    job = Job(path, log.process_warnings)
+    followed = diagnostics.RankDiagnostics(job, rank, say=log.log.debug)
     try:
         yield
     finally:
-        examiner.stop()
-        for name, loop in (("training", examiner.slowness.training), ("evaluation", examiner.slowness.evaluation)):
-            if loop.steps:
-                examiner.evidence.put("steps", name, examiner.evidence.get("steps").get(name, 0) + loop.steps)
+        followed.stop()
+        if followed.examiner:
+            steps = [followed.examiner.training.steps, followed.examiner.evaluation.steps]
+            job.folder.write(f"steps-{rank.global_rank}-{os.getpid()}", steps)
 
 
 def conclude(path: str, launchers: int) -> bool:
     """Print the findings if the other launchers have ended, and return whether this call has printed any."""
-    folder = SharedFolder(path)
-    folder.post(notes.EXAMINED.of(os.getpid()), keep=False)
-    if len(folder.read_all(notes.EXAMINED.each)) < launchers or not folder.claim(notes.WARNED.of("findings")):
+    job = Job(path, log.process_warnings)
+    job.folder.write(f"ended-{os.getpid()}")
+    if len(job.folder.read_all("ended-")) < launchers or not job.folder.claim("report"):
         return False
-    for cause, text in findings.from_evidence(folder).items():
-        findings.enter(folder, cause, text)
-    found, steps = findings.entered(folder), [one.get("steps", {}) for one in evidence.of_all_cores(folder).values()]
-    training, evaluation = (max((one.get(name, 0) for one in steps), default=0) for name in ("training", "evaluation"))
+    for cause, text in diagnostics.conclude(diagnostics.by_rank(job)).items():
+        diagnostics.enter(job, cause, text)
+    found = diagnostics.entered(job)
+    training, evaluation = map(max, zip((0, 0), *job.folder.read_all("steps-").values(), strict=True))
     shutil.rmtree(path, ignore_errors=True)
-    notices.write(report(found, training, evaluation))
-    return bool(found)
-
-
-def report(found: list[str], training: int, evaluation: int) -> str:
     count = {0: "No findings", 1: "1 finding"}.get(len(found), f"{len(found)} findings")
-    lines = ["", f"{count} in {training} steps of training and {evaluation} of evaluation."]
-    if max(training, evaluation) < _ENOUGH_STEPS:
-        lines.append(f"It takes {_ENOUGH_STEPS} steps of a loop to find all that is wrong with it.")
+    log.write(f"\n{count} in {training} steps of training and {evaluation} of evaluation.\n")
+    if max(training, evaluation) < ENOUGH_STEPS:
+        log.write(f"It takes {ENOUGH_STEPS} steps of a loop to find all that is wrong with it.\n")
     for text in found:
-        lines.append(textwrap.fill(text, 110, initial_indent="- ", subsequent_indent="  ", break_on_hyphens=False))
-    return "\n".join(lines) + "\n"
+        log.write(textwrap.fill(f"- {text}", 110, subsequent_indent="  ", break_on_hyphens=False) + "\n")
+    return bool(found)
