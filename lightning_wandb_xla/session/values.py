@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -73,7 +73,7 @@ class Recorder:
         """Do ``work`` on the sender's thread, after the rows that the caller has logged."""
         self.session.sender.put(work, rows, is_quick)
 
-    def read_media(self, key: str, value: Any, is_wanted: bool) -> Any:
+    def read_media(self, key: str, value: object, is_wanted: bool) -> object:
         """Return media with its tensors where wandb can read them at once."""
         return value
 
@@ -81,7 +81,7 @@ class Recorder:
         """Give the sender each of the caller's rows that can be read without a sync, or with a deadline, all ranks'."""
 
     def has_pending(self) -> bool:
-        """Whether the caller holds rows that it cannot read without the other ranks."""
+        """Whether the caller holds rows that it cannot read without the other ranks, if there are any."""
         return False
 
     def drain(self, has_failed: bool) -> None:
@@ -102,7 +102,8 @@ def make_plain(data: Values, key: str, sink: Sink | None) -> None:
             raise ValueError("it is a tensor on the meta device, which has a shape but no values")
         if leaf.numel() == 1:
             return leaf.item()
-        return leaf.detach().cpu() if sink is not None or leaf.is_xla else None  # every rank runs the same XLA graphs
+        # Every rank reads an XLA tensor, so that all run the same graphs.
+        return leaf.detach().cpu() if sink is not None or leaf.is_xla else None  # type: ignore[attr-defined]
 
     if type(data[key]) in PLAIN:
         return

@@ -5,7 +5,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -28,8 +28,8 @@ def is_spmd_on_several_hosts() -> bool:
 # Looking into a tensor
 
 
-def is_on_xla(value: object) -> bool:
-    return isinstance(value, Tensor) and value.is_xla
+def is_on_xla(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and value.is_xla  # type: ignore[attr-defined]
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ def is_computed(tensor: Tensor) -> bool:
     return "XLAData: None" not in _describe(tensor)
 
 
-def is_pending(value: Any) -> bool:
+def is_pending(value: object) -> bool:
     """Whether it is an XLA tensor that cannot be read without running a graph."""
     return is_on_xla(value) and not is_computed(value)
 

@@ -37,7 +37,6 @@ if TYPE_CHECKING:
 
 patches = Patches()
 bar_patches = Patches()
-_CONNECTOR = "trainer.connectors.logger_connector.logger_connector:_LoggerConnector."
 
 
 def install(session: Session) -> None:
@@ -74,7 +73,9 @@ def _is_in_epoch(connector: "_LoggerConnector") -> bool:
 
 
 @patches.wrap(
-    TRAINERS, _CONNECTOR + "log_metrics", why="The Trainer reads each metric from the device before a logger sees it."
+    TRAINERS,
+    "trainer.connectors.logger_connector.logger_connector:_LoggerConnector.log_metrics",
+    why="The Trainer reads each metric from the device before a logger sees it.",
 )
 def _log_metrics(
     original: Callable[..., None], connector: "_LoggerConnector", metrics: Values, step: int | None = None
@@ -96,7 +97,7 @@ def _log_metrics(
         row_step = row.pop("step") if step is None else step
         if not api.is_on_xla(row_step):
             row_step = int(row_step)
-        logger.log_metrics(metrics=row, step=row_step)
+        logger.log_metrics(metrics=row, step=row_step)  # type: ignore[arg-type]  # ours takes a tensor
         logger.save()
 
     _log_deferred(trainer.loggers, row, log)
@@ -273,7 +274,9 @@ def _step_metrics(connector: Any) -> dict[str, Values]:
         _keeping_tensors.discard(threading.get_ident())
 
 
-@bar_patches.wrap(TRAINERS, _CONNECTOR + "metrics", why=_READ_OFTEN)
+@bar_patches.wrap(
+    TRAINERS, "trainer.connectors.logger_connector.logger_connector:_LoggerConnector.metrics", why=_READ_OFTEN
+)
 def _gather_metrics(original: Callable[..., dict[str, Values]], connector: "_LoggerConnector") -> dict[str, Values]:
     """Gather a step's metrics without reading the bar's."""
     if not _defers_bar(connector):
@@ -285,7 +288,11 @@ def _gather_metrics(original: Callable[..., dict[str, Values]], connector: "_Log
     return metrics | {"pbar": {}}
 
 
-@bar_patches.wrap(TRAINERS, _CONNECTOR + "on_batch_end", why="No hook runs after a step's last call of self.log.")
+@bar_patches.wrap(
+    TRAINERS,
+    "trainer.connectors.logger_connector.logger_connector:_LoggerConnector.on_batch_end",
+    why="No hook runs after a step's last call of self.log.",
+)
 def _end_batch(original: Callable[..., None], connector: "_LoggerConnector") -> None:
     """Have the step's values read later. A rank that shows no bar reads only as the epoch ends."""
     original(connector)
@@ -296,14 +303,13 @@ def _end_batch(original: Callable[..., None], connector: "_LoggerConnector") -> 
         read, last = _bars.setdefault(connector, _EpochMetrics({}, {}))
         last.pop(tuple(tensors), None)  # so that the newest comes last
         last[tuple(tensors)] = row
-        is_shown = getattr(bar, "is_enabled", bar is not None)
-        show = (lambda: read.update(row.get())) if is_shown else None
+        show = (lambda: read.update(row.get())) if getattr(bar, "is_enabled", bar) else None
         of_this_rank().hold(row.snapshot, "bar", row.pending_keys, show)
 
 
 @bar_patches.wrap(
     TRAINERS,
-    _CONNECTOR + "progress_bar_metrics",
+    "trainer.connectors.logger_connector.logger_connector:_LoggerConnector.progress_bar_metrics",
     why="The bar can do with a value that is a step old, and other callers cannot.",
 )
 def _bar_metrics(original: Callable[..., Values], connector: "_LoggerConnector") -> Values:
@@ -321,7 +327,9 @@ def _bar_metrics(original: Callable[..., Values], connector: "_LoggerConnector")
 
 
 @bar_patches.wrap(
-    TRAINERS, _CONNECTOR + "epoch_end_reached", why="No hook runs before the bar shows an epoch's last values."
+    TRAINERS,
+    "trainer.connectors.logger_connector.logger_connector:_LoggerConnector.epoch_end_reached",
+    why="No hook runs before the bar shows an epoch's last values.",
 )
 def _end_epoch(original: Callable[..., None], connector: "_LoggerConnector") -> None:
     """Read each key's last value. Every rank does, since that may still be pending."""

@@ -17,7 +17,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from torch import Tensor
 
@@ -38,7 +38,6 @@ MOST_HELD = 100
 #: With more calls of other loggers than this waiting, the rank reads their values itself.
 _MOST_CALLS = 200
 _NO_TENSORS = Snapshot([])
-_GONE = "it was gone or had changed before its step ran. Log `.item()` of it, on every core."
 #: In force while some rank may hold a snapshot.
 patches = patch.Patches()
 
@@ -47,7 +46,7 @@ def is_only_rank() -> bool:
     return (current_rank() or SINGLE_RANK).world_size == 1
 
 
-def can_wait(value: Any) -> bool:
+def can_wait(value: object) -> TypeGuard[Tensor]:
     """Whether it is a tensor that can be read later. Under SPMD a large one may be sharded, and all hosts read that."""
     return api.is_on_xla(value) and (value.numel() == 1 or not xla.is_spmd())
 
@@ -63,7 +62,7 @@ class LazyRow:
         tensors: list[Tensor] = []
         self._keys: list[str] = []  # of each of those
 
-        def take(key: str, leaf: Any) -> object:
+        def take(key: str, leaf: object) -> object:
             if not can_wait(leaf):
                 return by_value(leaf)
             tensors.append(leaf)
@@ -369,7 +368,7 @@ class DeferredReads:
     def make_calls(self, wait: bool = True) -> None:
         """Make all waiting calls, or without ``wait``, those whose values have been read."""
         with self._calling:
-            if not self.has_waiting_calls():
+            if self._is_calling:
                 return
             try:
                 self._is_calling = True
@@ -489,7 +488,11 @@ class DeferringRecorder(Recorder):
                     make_plain(row.data, key, sink)
                 else:
                     del row.data[key]
-                    self.session.warnings.warn_once(key, f"{key!r} is left out: {_GONE}")
+                    self.session.warnings.warn_once(
+                        key,
+                        f"{key!r} is left out: it was gone or had changed before its step ran. Log `.item()` of it, on"
+                        " every core.",
+                    )
             if row.on_read is not None:
                 row.on_read(row.data)
             if sink is not None:
@@ -524,7 +527,7 @@ class DeferringRecorder(Recorder):
     def after_rows(self, work: Callable[[], None], rows: int = 0, is_quick: bool = False) -> None:
         self.when_read(_NO_TENSORS, (), work, rows, is_quick)
 
-    def read_media(self, key: str, value: Any, is_wanted: bool) -> Any:
+    def read_media(self, key: str, value: object, is_wanted: bool) -> object:
         """Read it in one transfer, since wandb builds media at once. Every rank reads a pending tensor."""
         raise_error()
         tensors = list(filter(api.is_on_xla, nested.leaves(value)))

@@ -143,7 +143,10 @@ class Snapshot:
     def release(self) -> None:
         """Let go of the device. What has not been read by now is lost."""
         self.is_lost = self.values is None
-        self._clones, self._packs, self._sources, self.pending = {}, [], [], {}
+        self._clones = {}
+        self._packs = []
+        self._sources = []
+        self.pending = {}
 
     def drop_pending(self) -> None:
         self._forget_clones(self.pending)
@@ -169,7 +172,8 @@ class Snapshot:
     def after_sync(self) -> None:
         """Clone the originals anew. A value is still pending if the sync has failed, or was for other tensors."""
         with self._computing:  # another thread would take it for readable before it is whole again
-            originals, self._in_sync = self._in_sync, {}
+            originals = self._in_sync
+            self._in_sync = {}
             self._has_other_inputs = False
             for index in self.pending.keys() - originals.keys():
                 if index not in self._clones or api.is_computed(self._clones[index]):

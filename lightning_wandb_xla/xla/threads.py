@@ -67,9 +67,9 @@ def _forward(name: str, function: Callable[..., object]) -> None:
 for _function in (bool, float, hash, str, repr, format, abs):
     _forward(_function.__name__, _function)
 for _name in (
-    *("eq", "ne", "lt", "le", "gt", "ge", "neg"),
-    *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor"),
-):
+    "eq", "ne", "lt", "le", "gt", "ge", "neg",
+    "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor",
+):  # fmt: skip
     _forward(_name, getattr(operator, f"__{_name}__"))
 
 _OVERWRITES = "Each PJRT thread overwrites its sibling's rank."

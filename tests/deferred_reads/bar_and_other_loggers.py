@@ -9,20 +9,21 @@ import torch
 import torch_xla
 import torch_xla.debug.metrics as met
 from common import note
+from internals import session_of
 from lightning.pytorch.callbacks import LearningRateMonitor, RichProgressBar, TQDMProgressBar
 from lightning.pytorch.loggers import CSVLogger, Logger
 from one_xla_device import counters
 from same_graphs import graphs
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.metrics import backlog
+from lightning_wandb_xla.xla import reads
 
 
 def catch_up(logger):
     """So that each step's reads fall into that step."""
     if logger:
-        backlog.of_this_core()._stop_borrowing()  # on every core, as the writer's flush does
-        logger._session._context.channel.flush()
+        reads.of_this_rank().copy_out_of_user_buffers()  # on every core, as the writer's flush does
+        session_of(logger).flush()
     torch_xla._XLAC._xla_wait_device_ops([])
 
 
@@ -149,11 +150,11 @@ class Busy(common.Regression):
     def on_train_start(self):
         self.gate = threading.Event()
         if self.scenario == "held":
-            self.logger._session._context.channel.sender.put(self.gate.wait, rows=0)
+            session_of(self.logger).sender.put(self.gate.wait, rows=0)
 
     def on_train_batch_start(self, batch, index):
         if self.scenario != "held":
-            self.logger._session._context.channel.flush()
+            session_of(self.logger).flush()
 
     def training_step(self, batch, index):
         loss = self.loss(batch)

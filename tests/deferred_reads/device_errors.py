@@ -8,11 +8,12 @@ import torch_xla
 from common import note
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.metrics import backlog
+from lightning_wandb_xla.util.timeouts import timeouts
+from lightning_wandb_xla.xla import reads
 
 resource.setrlimit(resource.RLIMIT_AS, (2**40, 2**40))  # so that the request fails, whatever the machine overcommits
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-backlog.IDLE = 0.1
+timeouts.idle_read = timeouts.tick = 0.1
 
 
 def too_large(value):
@@ -23,11 +24,11 @@ def fail_while_the_background_reads(logger):
     """The background thread comes to the device after the failing graph, and before the training thread's next wait."""
     value = torch.ones((), device="xla") * 2
     torch_xla.sync()
-    with backlog.of_this_core()._syncing:
+    with reads.of_this_rank()._device_lock:
         logger.log_metrics({"a": value}, 0)
         large, small = too_large(value), value + 1
         torch_xla.sync()
-    common.wait_until(lambda: backlog.of_this_core()._errors, "the background thread did not take the error")
+    common.wait_until(lambda: reads.of_this_rank()._errors, "the background thread did not take the error")
     del large
     return small
 
@@ -61,7 +62,7 @@ def then_watched(logger):
 
 def computed_in_the_background(logger):
     logger.log_metrics({"a": too_large(torch.ones((), device="xla") * 4)}, 0)
-    common.wait_until(lambda: backlog.of_this_core()._errors, "the background thread did not keep the error")
+    common.wait_until(lambda: reads.of_this_rank()._errors, "the background thread did not keep the error")
     torch_xla.sync()
 
 

@@ -9,15 +9,17 @@ import lightning as L
 import torch
 import torch_xla
 from common import note
+from internals import session_of
 from one_xla_device import counters
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.metrics import backlog
-from lightning_wandb_xla.run.connection import Connection
+from lightning_wandb_xla.client.client import RunClient
 from lightning_wandb_xla.testing.emulator import host_call
+from lightning_wandb_xla.util.timeouts import timeouts
+from lightning_wandb_xla.xla import reads
 
-sent, add = [], Connection.add
-Connection.add = lambda connection, row: (sent.append(row.data.get("value")), add(connection, row))
+sent, add = [], RunClient.add
+RunClient.add = lambda client, row: (sent.append(row.data.get("value")), add(client, row))
 device_may_go_on = threading.Event()
 
 
@@ -28,19 +30,19 @@ def slow_device(step, inputs):
 
 def never_waits_for_the_last_steps(logger):
     """The device is held in its first step, while the host logs and syncs until that row is due."""
-    for step in range(backlog.LAG + 1):
+    for step in range(reads.LAG + 1):
         value = torch.tensor([step + 2.0]).to("xla")
         (value,) = host_call.call("slow", slow_device, step, [value], [((1,), torch.float32)])
         torch_xla.sync()
         logger.log_metrics({"value": value}, step)
     device_may_go_on.set()
     torch_xla.sync()
-    logger._session._context.channel.sender.flush()
+    session_of(logger).sender.flush()
     note("due", sent=list(sent))
 
 
 def no_sync_follows(logger):
-    backlog.IDLE = 0.2
+    timeouts.idle_read = 0.2
     computed = torch.tensor(2.0).to("xla") * 3
     torch_xla.sync()
     logger.log_metrics({"value": computed}, 0)
@@ -56,7 +58,7 @@ def eager(logger):
     for step in range(3):
         logger.log_metrics({"value": total}, step)
         total += 2
-    logger._session._context.channel.sender.flush()
+    session_of(logger).sender.flush()
     note("eager", sent=list(sent))
     torch_xla.experimental.eager_mode(False)
 
@@ -80,7 +82,7 @@ def thousands_without_a_sync(logger):
     torch_xla.sync()
     tracemalloc.start()
     for _ in range(2):
-        for step in range(10 * backlog.MOST_HELD):
+        for step in range(10 * reads.MOST_HELD):
             logger.log_metrics({"value": value}, step)
         logger.finalize("success")
         count = len(sent)
@@ -94,7 +96,7 @@ def handler_in_a_sync(logger):
     """A signal's handler runs as the native sync returns, before we have taken our values back."""
     for step, handler in enumerate((torch_xla.sync, logger.finish)):
         logger.log_metrics({"value": (value := torch.tensor([step + 2.0]).to("xla") * 2)}, step)
-        with backlog.of_this_core().around_sync(None):
+        with reads.of_this_rank().around_sync(None):
             inspect.unwrap(torch_xla._XLAC._xla_step_marker)(str(value.device), [], wait=False)
             handler()
 
@@ -117,7 +119,7 @@ def compiled(logger):
 
 SCENARIOS = (never_waits_for_the_last_steps, no_sync_follows, eager, now_and_then, thousands_without_a_sync)
 for scenario in (*SCENARIOS, handler_in_a_sync, compiled):
-    backlog.IDLE = 1000
+    timeouts.idle_read = 1000
     sent.clear()
     with XlaSafeWandbLogger(save_dir=scenario.__name__) as logger:
         scenario(logger)

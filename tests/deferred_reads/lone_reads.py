@@ -5,15 +5,18 @@ import dataclasses
 import random
 import sys
 
+import common
 import numpy as np
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 import wandb
 from common import note
+from internals import session_of
 from same_graphs import graphs
 
 from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.util.timeouts import timeouts
 
 CASES = 60
 Pair = collections.namedtuple("Pair", "first second")
@@ -98,6 +101,14 @@ def behind_a_rank_check(ordinal, logger):
     if ordinal == 0:
         logger.log_metrics({"computed": tensor, "alone": tensor.mean(), "meta": torch.ones(1, device="meta")})
     torch_xla.sync()
+
+
+def while_the_job_runs(ordinal, logger):
+    """On a TPU the job may hang here, and so never come to its end."""
+    timeouts.lone_key = timeouts.tick = 0.1
+    if ordinal == 0:
+        logger.log_metrics({"alone": torch.ones(2).to("xla").mean()})
+        common.wait_until(lambda: "pending keys" in session_of(logger).warnings._said, "no warning came")
 
 
 if __name__ == "__main__":

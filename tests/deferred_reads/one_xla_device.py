@@ -12,12 +12,13 @@ import torch_xla.debug.metrics as met
 import wandb
 from common import note
 from histogram_cases import cases
+from internals import session_of
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from torch.utils.data import DataLoader
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.metrics import histogram_xla
+from lightning_wandb_xla.watch import histogram_xla
 
 
 def counters():
@@ -86,7 +87,7 @@ class TenMetrics(L.LightningModule):
 
     def on_train_batch_start(self, batch, index):
         if isinstance(self.logger, XlaSafeWandbLogger):
-            self.logger._session._context.channel.flush()
+            session_of(self.logger).flush()
         torch_xla._XLAC._xla_wait_device_ops([])
         self.counts.append(counters())
 
@@ -121,7 +122,7 @@ def in_place():
     """With the sender held up, so that nothing is read before the tensor changes and its buffer is given away."""
     with XlaSafeWandbLogger(save_dir="in-place") as logger:
         gate = threading.Event()
-        logger._session._context.channel.sender.put(gate.wait)
+        session_of(logger).sender.put(gate.wait)
         total = torch.tensor(2.0, device="xla") * 5
         logger.log_metrics({"total": total})  # pending
         total += 3
@@ -151,7 +152,7 @@ def exception():
 
 class Rare(Varied):
     def on_train_batch_start(self, batch, index):
-        self.logger._session._context.channel.flush()
+        session_of(self.logger).flush()
         note("trail", step=index, sent=self.logger.experiment.summary.get("trainer/global_step"))
 
 

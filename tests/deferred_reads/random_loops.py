@@ -14,6 +14,7 @@ import torch_xla
 import torch_xla.runtime as xr
 import wandb
 from common import note
+from internals import session_of
 from lightning.pytorch.loggers import Logger, WandbLogger
 
 from lightning_wandb_xla import XlaSafeWandbLogger
@@ -176,7 +177,7 @@ def train(fabric, plan, logger, kind):
     if plan.watches and kind == "ours":
         watched = torch.nn.ModuleDict({str(plan.seed): model.layers})
         # As for watch_model. In a worker, watch() learns only after the first step that every core has called it.
-        logger._session.watches.add(watched, "all", 1, log_graph=False, everywhere=True)
+        session_of(logger).watches().add(watched, "all", 1, log_graph=False, everywhere=True)
     if plan.uses_trainer:
         trainer = common.trainer(loggers, "tpu1", accumulate_grad_batches=plan.accumulation, limit_val_batches=0)
         trainer.fit(model, torch.utils.data.DataLoader(range(STEPS)))

@@ -10,10 +10,11 @@ import lightning as L
 import torch
 import torch_xla
 from common import note
+from internals import session_of
 from one_xla_device import counters
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.metrics import backlog
+from lightning_wandb_xla.xla import reads
 
 # torch-xla reads the name of its log once, so each worker picks its own before it runs a graph.
 os.register_at_fork(after_in_child=lambda: os.environ.update(XLA_SAVE_TENSORS_FILE=f"graphs-{os.getpid()}"))
@@ -66,8 +67,8 @@ class Model(common.Regression):
     def state(self):
         torch_xla.sync(wait=True)
         if self.logger:
-            backlog.of_this_core()._stop_borrowing()  # on every core, as the writer's flush does
-            self.logger._session._context.channel.flush()
+            reads.of_this_rank().copy_out_of_user_buffers()  # on every core, as the writer's flush does
+            session_of(self.logger).flush()
         torch_xla._XLAC._xla_wait_device_ops([])  # an execution is counted as it ends
         return counters(), graphs()
 

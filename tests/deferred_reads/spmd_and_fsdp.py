@@ -17,7 +17,7 @@ from torch_xla._internal import tpu
 from torch_xla.distributed import spmd as xs
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.ranks import cores
+from lightning_wandb_xla.rank import thread_rank
 
 
 def replica(index, early):
@@ -40,7 +40,7 @@ def torchrun():
 def where(index):
     del os.environ["TPU_SKIP_MDS_QUERY"]
     tpu._get_metadata = None  # so that asking it raises
-    note("where", ordinal=index, host=cores.thread_core().host)
+    note("where", ordinal=index, host=thread_rank().node_rank)
 
 
 def hosts():

@@ -30,3 +30,8 @@ def test_a_rank_check_around_a_pending_tensor_gets_a_warning_and_a_meta_tensor_c
     assert alone.startswith("Only core 0 logged 'alone'") and "no rank check" in alone
     row = job.run("behind_a_rank_check").history[1]
     assert (row["computed"], row["alone"], "meta" in row) == ([1, 1], 1, False)
+
+
+def test_that_warning_does_not_wait_for_the_jobs_end(tmp_path):
+    (warning,) = Job(tmp_path, "lone_reads.py", "while_the_job_runs", layout="1x2").wait().warnings
+    assert warning.startswith("Only core 0 logged 'alone'")

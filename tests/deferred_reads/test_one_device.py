@@ -5,7 +5,7 @@ import torch
 from harness import Job, without_times
 from histogram_cases import assert_matches_numpy
 
-from lightning_wandb_xla.metrics.histogram import Stats
+from lightning_wandb_xla.watch.histogram import Stats
 
 pytestmark = pytest.mark.xla
 BF16 = pytest.param("bf16", marks=pytest.mark.slow)

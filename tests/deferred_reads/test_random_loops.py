@@ -5,10 +5,14 @@ from harness import STEP, Job
 
 pytestmark = pytest.mark.xla
 #: For each layout, its seeds.
-QUICK, SLOW = {"1x1": range(0, 12)}, {"1x1": range(12, 40), "2x1": range(42, 47)}
+SUITES = [
+    ([], {"1x1": range(0, 12)}),
+    ([pytest.mark.slow], {"2x1": range(42, 44)}),
+    ([pytest.mark.release], {"1x1": range(12, 40), "2x1": range(44, 47)}),
+]
 CASES = [
-    pytest.param(layout, seeds, seed, id=f"{layout}-{seed}", marks=[pytest.mark.slow] * (suite is SLOW))
-    for suite in (QUICK, SLOW)
+    pytest.param(layout, seeds, seed, id=f"{layout}-{seed}", marks=marks)
+    for marks, suite in SUITES
     for layout, seeds in suite.items()
     for seed in seeds
 ]

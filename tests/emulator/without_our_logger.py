@@ -8,7 +8,7 @@ from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightning_wandb_xla import XlaRankCallback, XlaSafeWandbLogger
-from lightning_wandb_xla.upstream import lightning_loaders
+from lightning_wandb_xla.xla import threads
 
 
 class Model(common.Regression):
@@ -38,7 +38,7 @@ def attempt(kind, function, *args, **kwargs):
 
 
 if __name__ == "__main__":
-    lightning_loaders.share_between_threads()  # or plain Lightning would fail at random
+    threads.sibling_patches.apply()  # or plain Lightning would fail at random
     note("arguments", argv=sys.argv[1:])
     attempt("stock", fit, "stock fit", WandbLogger(save_dir="stock"))
     fit("callback", CSVLogger("csv"), callbacks=[XlaRankCallback(), XlaRankCallback()])

@@ -7,9 +7,7 @@ import common
 import lightning as L
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.upstream import python
 
-python.FORKS_MAY_CLASH = True  # as from Python 3.12
 _forks = {}
 
 

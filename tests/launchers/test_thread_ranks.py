@@ -6,18 +6,19 @@ import threading
 
 import pytest
 
-from lightning_wandb_xla.ranks import binding, cores
+from lightning_wandb_xla.rank import Rank
+from lightning_wandb_xla.xla import threads
 
 
 @pytest.fixture
 def as_core(monkeypatch):
     local = threading.local()
-    monkeypatch.setattr(cores, "thread_core", lambda: getattr(local, "core", None))
-    return lambda ordinal: setattr(local, "core", cores.Core(ordinal, 8, ordinal, 0))
+    monkeypatch.setattr(threads, "thread_rank", lambda: getattr(local, "core", None))
+    return lambda ordinal: setattr(local, "core", Rank(ordinal, 8, ordinal, 0))
 
 
 def test_the_rank_acts_as_the_threads_ordinal(as_core):
-    rank, seeded = binding.ThreadRank(), random.Random(0)
+    rank, seeded = threads.ThreadRank(), random.Random(0)
     names = ["eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "truediv", "floordiv", "mod", "pow"]
     names += ["lshift", "rshift", "and_", "or_", "xor"]
     for _ in range(50):
@@ -40,5 +41,5 @@ def test_the_rank_acts_as_the_threads_ordinal(as_core):
 
 
 def test_a_thread_of_no_core_sees_the_processs_lowest_ordinal(as_core, monkeypatch):
-    monkeypatch.setattr(cores, "seen", {5, 4})
-    assert binding.ThreadRank() == 4
+    monkeypatch.setattr(threads, "seen_threads", {5, 4})
+    assert threads.ThreadRank() == 4
