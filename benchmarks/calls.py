@@ -10,7 +10,7 @@ import wandb
 from lightning.pytorch.loggers import WandbLogger
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.metrics import histogram_xla
+from lightning_wandb_xla.watch import histogram_xla
 
 ROWS = 200
 SHAPES = [(64, 64), (64,), (256, 64), (64, 256), (256,)]

@@ -3,7 +3,7 @@
 import collections
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -32,13 +32,13 @@ class Stats(NamedTuple):
     def divided_by(self, scale: float) -> "Stats":
         return self._replace(low=self.low / scale, high=self.high / scale, norm=self.norm / scale)
 
-    def as_row(self, kind: str, name: str) -> dict[str, Any]:
+    def as_row(self, kind: str, name: str) -> dict[str, object]:
         """Return them in the form that ``wandb.watch`` stores."""
-        row: dict[str, Any] = {f"{kind}_nonfinite/{name}": self.nonfinite}
-        if total := sum(self.counts):
+        row: dict[str, object] = {f"{kind}_nonfinite/{name}": self.nonfinite}
+        if any(self.counts):
             if self.low == self.high:
                 margin = max(0.5, math.ulp(self.low))
-                values, bins = [total], [self.low - margin, self.high + margin]
+                values, bins = [sum(self.counts)], [self.low - margin, self.high + margin]
             else:
                 values, bins = self.counts, _EDGES.dot((self.low, self.high)).tolist()
             row[f"{kind}/{name}"] = {"_type": "histogram", "values": values, "bins": bins}
@@ -56,7 +56,8 @@ def stats(tensor: Tensor) -> Stats:
     low, high = (min(values.low, 0.0), max(values.high, 0.0)) if zeros else (values.low, values.high)
     counts, norm = values.count(low, high)
     if zeros:
-        counts[0 if low == high else min(BINS - 1, int(-low / (high - low) * BINS))] += zeros
+        bin_of_zero = 0 if low == high else min(BINS - 1, int(-low / (high - low) * BINS))
+        counts[bin_of_zero] += zeros
     return Stats(counts.tolist(), low, high, norm, values.nonfinite)
 
 
@@ -82,7 +83,9 @@ class Values:
         """Return the finite values' counts in the bins between these bounds, which hold them all, and their norm."""
         counts, norm = np.zeros(BINS, np.int64), 0.0
         scale = 1.0 if _is_moderate(low, high) else magnitude(low, high)
-        for i, chunk in enumerate(self._chunks if self.low <= self.high else ()):
+        if self.low > self.high:  # no value is finite
+            return counts, norm
+        for i, chunk in enumerate(self._chunks):
             chunk = chunk[chunk.isfinite()] if i in self._dirty else chunk
             if scale != 1:
                 chunk = chunk.double() / scale

@@ -8,14 +8,18 @@ import collections
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_wandb_xla.metrics.histogram import BINS, CHUNK, Stats, Values, magnitude
+from lightning_wandb_xla.watch.histogram import BINS, CHUNK, Stats, Values, magnitude
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor
 
 #: The columns that follow a tensor's counts.
 _SQUARES, _NONFINITE, _PRESENT, _FAULTS = range(BINS, BINS + 4)
@@ -29,14 +33,14 @@ def too_costly(tensors: Sequence[Any]) -> list[int]:
     return [i for i, total in zip(partial, totals, strict=True) if total > CHUNK]
 
 
-def is_true_anywhere(flag: bool, parameters: Sequence[Any]) -> bool:
+def is_true_anywhere(flag: bool, parameters: Sequence["DTensor"]) -> bool:
     """Return whether any rank that shares a mesh with this one has the flag set."""
     for mesh in dict.fromkeys(parameter.device_mesh for parameter in parameters):
         flag = bool(_all_reduce(np.array([float(flag)]), dist.ReduceOp.MAX, mesh)[0])
     return flag
 
 
-def stats_of_all(parameters: Sequence[Any], tensors: Sequence[Any]) -> list[Stats | None]:
+def stats_of_all(parameters: Sequence["DTensor"], tensors: Sequence[Tensor | None]) -> list[Stats | None]:
     """Measure a tensor for each parameter: itself, its gradient or None. Every rank has to call it."""
     by_mesh = collections.defaultdict(list)
     for i, parameter in enumerate(parameters):
@@ -50,7 +54,7 @@ def stats_of_all(parameters: Sequence[Any], tensors: Sequence[Any]) -> list[Stat
     return [found[i] for i in range(len(parameters))]
 
 
-def _on_mesh(mesh: Any, tensors: list[Any], faults: list[Exception]) -> list[Stats | None]:
+def _on_mesh(mesh: "DeviceMesh", tensors: list[Tensor | None], faults: list[Exception]) -> list[Stats | None]:
     shards = _own_shards(mesh, tensors)
     values: dict[int, Values] = {}
     # Minus the lowest value, and the highest, so that one maximum combines both.
@@ -82,13 +86,14 @@ def _as_stats(sums: np.ndarray, low: float, high: float) -> Stats:
 
 
 @torch.no_grad()
-def _own_shards(mesh: Any, tensors: list[Any]) -> dict[int, Tensor]:
+def _own_shards(mesh: "DeviceMesh", tensors: list[Any]) -> dict[int, Tensor]:
     """Return the shards that this rank counts. Of the ranks that have the same one, only the first does."""
     shards = {i: tensor.to_local() for i, tensor in enumerate(tensors) if tensor is not None}
     for axis in range(mesh.ndim):
         partial = collections.defaultdict(list)
         for i in shards:
-            if (place := tensors[i].placements[axis]).is_partial():
+            place = tensors[i].placements[axis]
+            if place.is_partial():
                 partial[place.reduce_op, shards[i].dtype].append(i)
         for (kind, _), indices in partial.items():
             flat = torch.cat([shards[i].reshape(-1) for i in indices])
@@ -98,12 +103,12 @@ def _own_shards(mesh: Any, tensors: list[Any]) -> dict[int, Tensor]:
     return {i: shard for i, shard in shards.items() if _is_first_holder(mesh, tensors[i])}
 
 
-def _is_first_holder(mesh: Any, tensor: Any) -> bool:
+def _is_first_holder(mesh: Any, tensor: "DTensor") -> bool:
     places = zip(tensor.placements, mesh.get_coordinate(), strict=True)
     return not any(at for place, at in places if place.is_replicate() or place.is_partial())
 
 
-def _all_reduce(table: np.ndarray, kind: Any, mesh: Any) -> np.ndarray:
+def _all_reduce(table: np.ndarray, kind: "dist.ReduceOp.RedOpType", mesh: "DeviceMesh") -> np.ndarray:
     """It is in float64, which holds counts exactly, and on the mesh's device, since shards may be on the CPU."""
     tensor = torch.from_numpy(table).to(mesh.device_type)
     for axis in range(mesh.ndim):

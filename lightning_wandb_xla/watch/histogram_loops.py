@@ -9,20 +9,20 @@ import itertools
 import math
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch_xla.core.xla_builder as xb
+from torch_xla.core.xla_builder import Op
 
-from lightning_wandb_xla.upstream import xla_sharding
+from lightning_wandb_xla.watch import xla_shards
 
 #: The most values in a block. It bounds the scratch memory, and a TPU needs about this many to hide a loop's turn.
 CHUNK = 1 << 21
 #: An axis of this length needs 64-bit indices, which a TPU only emulates.
 LONG_AXIS = 1 << 31
 
-Op = Any
 Update = Callable[..., list[Op]]
 
 
@@ -32,7 +32,7 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     sharding: str
-    #: Under FSDP: how many cores have such a part, and how long the parts are together along their first axis.
+    #: Under FSDP: how many ranks have such a part, and how long the parts are together along their first axis.
     parts: tuple[int, int] = (0, 0)
 
 
@@ -42,7 +42,7 @@ def constant(like: Op, value: float, dtype: str = "f32") -> Op:
     A float goes by way of its bits, since ``XLA_USE_BF16`` would round it.
     """
     if dtype != "f32":
-        return xb.Op.scalar(like.builder(), value, dtype)
+        return Op.scalar(like.builder(), value, dtype)
     return constant(like, struct.unpack("i", struct.pack("f", value))[0], "s32").bitcast(dtype)
 
 
@@ -76,7 +76,7 @@ def _fold_alike(update: Update, tables: list[Op], first: int, tensors: Sequence[
 
 def _tree(tensors: Sequence[Op]) -> Op:
     """Arrange the tensors in nested pairs. The lowest bit of a tensor's index says which half holds it, and so on."""
-    return tensors[0] if len(tensors) == 1 else xb.Op.tuple([_tree(tensors[0::2]), _tree(tensors[1::2])])
+    return tensors[0] if len(tensors) == 1 else Op.tuple([_tree(tensors[0::2]), _tree(tensors[1::2])])
 
 
 def _pick(tree: Op, *rest: Op, block: list[int]) -> Op:
@@ -87,7 +87,7 @@ def _pick(tree: Op, *rest: Op, block: list[int]) -> Op:
     begins, bits = rest[: len(block)], rest[len(block) :]
     if not tree.shape().is_tuple():
         return tree if list(tree.shape().sizes) == block else tree.dynamic_slice(begins, block)
-    even, odd = (xb.Op.tuple([tree.get_tuple_element(half), *begins, *bits[1:]]) for half in (0, 1))
+    even, odd = (Op.tuple([tree.get_tuple_element(half), *begins, *bits[1:]]) for half in (0, 1))
     pick = functools.partial(_pick, block=block)
     return bits[0].conditional(odd, even, pick, pick)
 
@@ -107,7 +107,7 @@ def _fold_blocks(update: Update, rows: list[Op], shape: Sequence[int], tree: Op,
         for axis, (size, step) in enumerate(zip(shape, block, strict=True)):
             start = index.cast(dtype) / number(math.prod(grid[axis + 1 :])) % number(grid[axis]) * number(step)
             begins.append(start.min(number(size - step)))  # The last block overlaps the one before it.
-            position = xb.Op.iota(index.builder(), xb.mkshape(dtype, block), axis) + begins[-1]
+            position = Op.iota(index.builder(), xb.mkshape(dtype, block), axis) + begins[-1]
             mask &= (position >= start) & (position < extents.slice_in_dim(axis, axis + 1, 0).reshape([]))
         return update(_pick(tree, *begins, *bits, block=block).cast("f32"), mask, *rows)
 
@@ -122,15 +122,15 @@ def _extents(layout: Layout, device: Op) -> Op:
         table = np.tile(layout.shape, (count, 1))
         table[:, 0] = (length - layout.shape[0] * np.arange(count)).clip(0, layout.shape[0])
     elif layout.sharding:
-        holders = xla_sharding.holders(layout.sharding)
+        holders = xla_shards.holders(layout.sharding)
         steps = -(-np.array(layout.shape) // holders.shape)
         table = np.zeros((holders.max() + 2, holders.ndim), np.int64)  # Devices past the end read the last row.
         for place, holder in np.ndenumerate(holders):
             table[holder] = layout.shape - steps * place
     else:
-        return xb.Op.constant(device.builder(), torch.tensor(layout.shape, dtype=dtype))
+        return Op.constant(device.builder(), torch.tensor(layout.shape, dtype=dtype))
     at = [device.reshape([]), constant(device, 0, "s32")]
-    row = xb.Op.constant(device.builder(), torch.tensor(table, dtype=dtype)).dynamic_slice(at, [1, table.shape[1]])
+    row = Op.constant(device.builder(), torch.tensor(table, dtype=dtype)).dynamic_slice(at, [1, table.shape[1]])
     return row.reshape([table.shape[1]])
 
 
@@ -143,5 +143,5 @@ def _repeat(times: int, body: Update, state: list[Op], *fixed: Op) -> list[Op]:
     def step(index: Op, *rest: Op) -> list[Op]:
         return [index + constant(index, 1, "s32"), *body(index, list(rest[:size]), *rest[size:]), *rest[size:]]
 
-    loop = xb.Op.mkwhile([zero, *state, *fixed], lambda index, *_: index < constant(index, times, "s32"), step)
+    loop = Op.mkwhile([zero, *state, *fixed], lambda index, *_: index < constant(index, times, "s32"), step)
     return [loop.get_tuple_element(1 + i) for i in range(size)]

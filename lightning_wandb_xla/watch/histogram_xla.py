@@ -5,7 +5,7 @@ Real loops bound its memory and its compile time. And it stays in float32 under 
 ``bf16-true`` sets.
 
 Under SPMD and FSDP each device works on its own shards, and no tensor is gathered. But no shard can be counted until
-the bounds of the whole tensor are known, so the devices all-reduce the bounds, and then the counts. Every core must
+the bounds of the whole tensor are known, so the devices all-reduce the bounds, and then the counts. Every rank must
 therefore run the graph. If no tensor is sharded, it holds no collective.
 """
 
@@ -20,11 +20,12 @@ import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 from torch import Tensor
 from torch_xla.core import xla_op_registry
+from torch_xla.core.xla_builder import Op
 
-from lightning_wandb_xla.metrics.histogram import BINS, Stats
-from lightning_wandb_xla.metrics.histogram_loops import Layout, Op, constant, fold
-from lightning_wandb_xla.upstream import xla_fsdp, xla_sharding
-from lightning_wandb_xla.upstream.xla_fsdp import Ring, Shard
+from lightning_wandb_xla.watch import xla_shards
+from lightning_wandb_xla.watch.histogram import BINS, Stats
+from lightning_wandb_xla.watch.histogram_loops import Layout, constant, fold
+from lightning_wandb_xla.watch.xla_shards import Ring, Shard
 
 _SIDE = math.isqrt(BINS)
 #: A TPU only emulates 64-bit integers, so a count is two 32-bit digits in this base. 32,768 devices can add theirs up.
@@ -38,20 +39,27 @@ def compute(tensors: Sequence[Tensor], shards: Sequence[Shard | None] = ()) -> T
     """
     layouts, sizes = [], []
     by_way: dict[Ring | bool, list[int]] = {}
+    way: Ring | bool
     for i, (tensor, shard) in enumerate(itertools.zip_longest(tensors, shards)):
-        layout = Layout(tuple(tensor.shape), str(tensor.dtype), xla_sharding.sharding(tensor))
-        layouts.append(layout._replace(parts=(shard.ring.size, shard.length)) if shard else layout)
-        sizes.append(shard.length * math.prod(tensor.shape[1:]) if shard else tensor.numel())
-        by_way.setdefault(shard.ring if shard else bool(layout.sharding), []).append(i)
+        layout = Layout(tuple(tensor.shape), str(tensor.dtype), xla_shards.sharding(tensor))
+        size, way = tensor.numel(), bool(layout.sharding)
+        if shard:
+            layout = layout._replace(parts=(shard.ring.size, shard.length))
+            size, way = shard.length * math.prod(tensor.shape[1:]), shard.ring
+        layouts.append(layout)
+        sizes.append(size)
+        by_way.setdefault(way, []).append(i)
     parts, order = [], []
-    with xla_fsdp.own_order(tensors[0].device) if any(shards) else contextlib.nullcontext():
+    own_order = xla_shards.own_order(tensors[0].device) if any(shards) else contextlib.nullcontext()
+    with own_order:
         for way, indices in by_way.items():
             indices.sort(key=layouts.__getitem__)
             inputs, alike = [tensors[i] for i in indices], [layouts[i] for i in indices]
             if isinstance(way, Ring):
                 parts.append(_in_ring(*inputs, layouts=alike, ring=way))
             else:
-                parts.append((_sharded if way else _WHOLE)(*inputs, layouts=alike))
+                measure = _sharded if way else _WHOLE
+                parts.append(measure(*inputs, layouts=alike))
             order += indices
     return _LABEL(*parts, labels=[(i, *divmod(sizes[i], _BASE)) for i in order])
 
@@ -75,18 +83,20 @@ def _sharded(*tensors: Tensor, layouts: list[Layout]) -> Tensor:
     mesh = xs.Mesh(list(range(devices)), (devices,))
     numbers = torch.arange(devices, dtype=torch.int32, device=tensors[0].device)
     device = xs.enable_manual_sharding(numbers, (0,), mesh=mesh).global_tensor
-    shards = [xla_sharding.own_shard(tensor) for tensor in tensors]
-    bounds = xla_sharding.all_reduce("max", _BOUNDS(device, *shards, layouts=layouts), devices)
-    sums = (xla_sharding.all_reduce("sum", one, devices) for one in _SUMS(bounds, device, *shards, layouts=layouts))
+    shards = [xla_shards.own_shard(tensor) for tensor in tensors]
+    bounds = xla_shards.all_reduce_in_spmd("max", _BOUNDS(device, *shards, layouts=layouts), devices)
+    sums = (
+        xla_shards.all_reduce_in_spmd("sum", one, devices) for one in _SUMS(bounds, device, *shards, layouts=layouts)
+    )
     rows = _PACK(bounds, *sums)
     return xs.disable_manual_sharding(rows, (None, None), rows.shape, mesh=mesh).global_tensor
 
 
 def _in_ring(*tensors: Tensor, layouts: list[Layout], ring: Ring) -> Tensor:
-    """Do the same for FSDP's parts. The rank is data, so that all cores have one graph."""
+    """Do the same for FSDP's parts. The rank is data, so that all ranks have one graph."""
     device = torch.tensor([ring.rank], dtype=torch.int32, device="cpu").to(tensors[0].device)
-    bounds = xla_fsdp.all_reduce("max", _BOUNDS(device, *tensors, layouts=layouts), ring)
-    sums = [xla_fsdp.all_reduce("sum", one, ring) for one in _SUMS(bounds, device, *tensors, layouts=layouts)]
+    bounds = xla_shards.all_reduce_in_ring("max", _BOUNDS(device, *tensors, layouts=layouts), ring)
+    sums = [xla_shards.all_reduce_in_ring("sum", one, ring) for one in _SUMS(bounds, device, *tensors, layouts=layouts)]
     return _PACK(bounds, *sums)
 
 
@@ -102,7 +112,7 @@ def _bounds(device: Op, *tensors: Op, layouts: list[Layout]) -> Op:
 
 
 def _sums(bounds: Op, device: Op, *tensors: Op, layouts: list[Layout]) -> Op:
-    return xb.Op.tuple(fold(_count, _empty_sums(bounds), device, tensors, layouts)[:2])
+    return Op.tuple(fold(_count, _empty_sums(bounds), device, tensors, layouts)[:2])
 
 
 def _empty_sums(bounds: Op) -> list[Op]:
@@ -113,13 +123,13 @@ def _empty_sums(bounds: Op) -> list[Op]:
 
 def _pack(bounds: Op, counts: Op, squares: Op, *_: Op) -> Op:
     scales = _scale(bounds.slice_in_dim(0, 1, 1), bounds.slice_in_dim(1, 2, 1))
-    return xb.Op.concat_in_dim([counts, *(floats.bitcast("s32") for floats in (bounds, scales, squares))], 1)
+    return Op.concat_in_dim([counts, *(floats.bitcast("s32") for floats in (bounds, scales, squares))], 1)
 
 
 def _label(*parts: Op, labels: list[tuple[int, int, int]]) -> Op:
     """Begin each row with its tensor's place in the caller's order, and the two digits of its size."""
-    table = xb.Op.constant(parts[0].builder(), torch.tensor(labels, dtype=torch.int32))
-    return xb.Op.concat_in_dim([table, xb.Op.concat_in_dim(parts, 0)], 1)
+    table = Op.constant(parts[0].builder(), torch.tensor(labels, dtype=torch.int32))
+    return Op.concat_in_dim([table, Op.concat_in_dim(parts, 0)], 1)
 
 
 def _is_finite(x: Op) -> Op:
@@ -137,8 +147,8 @@ def _scale(minus_low: Op, high: Op) -> Op:
 
 def _widen(x: Op, mask: Op, bounds: Op) -> list[Op]:
     keep = mask & _is_finite(x)
-    found = [_or_else(keep, side, -math.inf).reduce_all(constant(x, -math.inf), xb.Op.max) for side in (-x, x)]
-    return [bounds.max(xb.Op.concat_in_dim([one.reshape([1]) for one in found], 0))]
+    found = [_or_else(keep, side, -math.inf).reduce_all(constant(x, -math.inf), Op.max) for side in (-x, x)]
+    return [bounds.max(Op.concat_in_dim([one.reshape([1]) for one in found], 0))]
 
 
 def _count(x: Op, mask: Op, counts: Op, squares: Op, bounds: Op) -> list[Op]:
@@ -150,17 +160,18 @@ def _count(x: Op, mask: Op, counts: Op, squares: Op, bounds: Op) -> list[Op]:
     last_bin, no_bin = (width * constant(x, BINS + half) for half in (-0.5, 0.5))
     # The division comes last, since XLA repeats whatever follows it for each entry of the matrices below.
     position = keep.select((x + offset).clamp(constant(x, 0), last_bin), no_bin.broadcast(shape)) / width
-    index = position.cast("s32").reshape([size := math.prod(shape)])
+    size = math.prod(shape)
+    index = position.cast("s32").reshape([size])
     # Bin 8r + c is entry (r, c) of a product of two one-hot matrices. A TPU would run a scatter one value at a time.
     side, base = constant(x, _SIDE, "s32"), constant(x, _BASE, "s32")
     rows, columns = (
-        digit.broadcast_in_dim(matrix, [1 - axis]) == xb.Op.iota(x.builder(), xb.mkshape("s32", matrix), axis)
+        digit.broadcast_in_dim(matrix, [1 - axis]) == Op.iota(x.builder(), xb.mkshape("s32", matrix), axis)
         for digit, matrix, axis in ((index / side, [_SIDE, size], 0), (index % side, [size, _SIDE], 1))
     )
     added = (rows.cast("f32") @ columns.cast("f32")).cast("s32").reshape([BINS])
     units = counts.slice_in_dim(BINS, 2 * BINS, 0) + added
-    counts = xb.Op.concat_in_dim([counts.slice_in_dim(0, BINS, 0) + units / base, units % base], 0)
-    return [counts, squares + (x * x).reduce_all(constant(x, 0), xb.Op.__add__), bounds]
+    counts = Op.concat_in_dim([counts.slice_in_dim(0, BINS, 0) + units / base, units % base], 0)
+    return [counts, squares + (x * x).reduce_all(constant(x, 0), Op.__add__), bounds]
 
 
 _WHOLE, _BOUNDS, _SUMS, _PACK, _LABEL = (

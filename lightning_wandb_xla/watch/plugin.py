@@ -1,100 +1,81 @@
-"""The models that one logger watches in this process, and how they travel with it."""
+"""The models that one logger watches in this process, and how they travel with it in a pickle."""
 
-import dataclasses
-import itertools
-import os
-from typing import Any
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from lightning_wandb_xla.job import notes
-from lightning_wandb_xla.metrics import steps
-from lightning_wandb_xla.metrics.watch import KINDS, Context, Watch, Watcher
-from lightning_wandb_xla.ranks import cores, ownership
-from lightning_wandb_xla.upstream import lightning
+from lightning_wandb_xla.client.client import RunClient
+from lightning_wandb_xla.client.rows import Row
+from lightning_wandb_xla.rank import SINGLE_RANK, Rank, thread_rank
+from lightning_wandb_xla.session.plugins import Plugin
+from lightning_wandb_xla.watch import xla_shards
+from lightning_wandb_xla.watch.watcher import Settings, Watcher, claim
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+    from lightning_wandb_xla.session.session import Session
+
+_KINDS = {"gradients": ("gradients",), "parameters": ("parameters",), "all": ("gradients", "parameters"), None: ()}
+#: The keys under which pickles of format 2 hold the first fields of ``Settings``. They must never change.
+_STORED_KEYS = ("kinds", "freq", "log_graph", "index", "everywhere")
+
+Models = nn.Module | Sequence[nn.Module]
 
 
-def _check(log: str | None, log_freq: int) -> None:
-    if log not in KINDS:
-        raise ValueError(f"Cannot watch {log!r}. Use 'gradients', 'parameters', 'all' or None.")
-    if not isinstance(log_freq, int) or log_freq < 1:
-        raise ValueError(f"The watch frequency counts optimizer steps, so it must be 1 or more, not {log_freq!r}.")
+class Watches(Plugin):
+    """Keeps a ``Watcher`` for each watched model. PJRT threads share this object, and each has its own models."""
 
+    survives_fork = True
 
-def _as_list(models: Any) -> list[Any]:
-    return list(models) if isinstance(models, list | tuple) else [models]
-
-
-class WatchList:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, session: "Session") -> None:
+        super().__init__(session)
+        #: Also those that have stopped, since a later model must not take their keys.
         self._watchers: list[Watcher] = []
-        self._is_listening = False
-        self._told = itertools.count()
 
-    def listen(self, on: bool) -> None:
-        """Follow optimizer steps, or stop to. While the logger has no run, torch's optimizers are left alone."""
-        self._is_listening = on
-        for watcher in list(self._watchers):
-            watcher.listen(on)
+    def _visible(self) -> list[Watcher]:
+        """Return the watchers that were made by the calling rank, or before there were ranks."""
+        return [watcher for watcher in self._watchers if watcher.rank in (None, thread_rank())]
 
-    def tell_other_ranks(self) -> None:
-        """Enter the watches in the process group's store, if there is one by now."""
-        for watcher in self.of_this_core() if self._is_listening else ():
-            watcher.tell_other_ranks(self._told.__next__)
-            watcher.listen(True)
+    def of_this_rank(self) -> list[Watcher]:
+        """Return the calling rank's watchers that are still wanted."""
+        return [watcher for watcher in self._visible() if watcher.model is not None and not watcher.is_stopped]
 
-    def of_this_core(self) -> list[Watcher]:
-        """Return the calling core's watchers. PJRT threads share the list, and each has a copy of the model."""
-        core = cores.thread_core()
-        return [one for one in list(self._watchers) if one.core in (None, core) and one.model is not None]
+    # What the script asks for
 
     def add(self, model: nn.Module, log: str | None, log_freq: int, log_graph: bool, everywhere: bool = False) -> None:
-        """Watch a model, or change how it is watched. ``everywhere``: every core is known to make this call."""
-        _check(log, log_freq)
+        """Watch a model, or change how it is watched. With ``everywhere``, every rank is known to make this call."""
+        if log not in _KINDS:
+            raise ValueError(f"Cannot watch {log!r}. Use 'gradients', 'parameters', 'all' or None.")
+        if not isinstance(log_freq, int) or log_freq < 1:
+            raise ValueError(f"The watch frequency counts optimizer steps, so it must be 1 or more, not {log_freq!r}.")
         if not isinstance(model, nn.Module):
             raise TypeError(f"watch() takes a torch.nn.Module, not {type(model).__name__}.")
-        trainer, model = lightning.trainer_of(model), lightning.unwrapped(model)
-        ownership.claim(model)
-        mine, core = [one for one in self._watchers if one.core in (None, cores.thread_core())], self._context.core()
-        following = max((one.index + 1 for one in mine), default=0)
-        index = next((one.index for one in mine if one.model is model), following)
-        if bound := next((one for one in mine if one.model is model and one.has_xla_shards()), None):
-            return self._go_on_with(bound, log, log_freq)
+        trainer, model = getattr(model, "_trainer", None), _unwrap(model)
+        claim(model)
+        self.session.mark_used()
         self.unwatch(model)
-        self._context.mark_used()
-        if core is not None:
-            self._context.folder.post(notes.WATCHES.of(index, core.ordinal), [log, log_freq])
-        is_known = everywhere or core is None or core.world == 1
-        watch = Watch(KINDS[log], log_freq, log_graph, index, is_known or None)
-        watcher = self._start(model, watch, os.getpid())
-        watcher.is_the_loggers = everywhere
-        watcher.follow(trainer)
-        self.tell_other_ranks()
+        index = max([watcher.settings.index + 1 for watcher in self._visible()], default=0)
+        earlier = {watcher.model: watcher for watcher in self._visible()}.get(model)
+        if earlier:
+            if earlier.has_xla_shards():
+                return earlier.keep_settings(_KINDS[log], log_freq)
+            index = earlier.settings.index
+        is_known = everywhere or (self.session.rank() or SINGLE_RANK).world_size == 1
+        settings = Settings(_KINDS[log], log_freq, log_graph, index, is_known or None, everywhere)
+        self._start(model, settings, thread_rank()).follow(trainer)
 
-    def _go_on_with(self, watcher: Watcher, log: str | None, log_freq: int) -> None:
-        """Keep a watch of XLA FSDP's shards as it is. If this core alone changed it, the others would hang."""
-        watcher.is_silent = log is None
-        if log is not None and (watcher.watch.kinds, watcher.watch.freq) != (KINDS[log], log_freq):
-            self._context.once(
-                "watch again", "watch() keeps the first settings of a model under XLA's FSDP, which all cores share."
-            )
-
-    def add_on_every_core(self, model: nn.Module, log: str | None, log_freq: int) -> None:
+    def add_on_every_rank(self, model: nn.Module, log: str | None, log_freq: int) -> None:
         """Do what ``watch_model`` asks for, unless the script watches the model itself."""
-        if log is not None and all(one.model is not lightning.unwrapped(model) for one in self.of_this_core()):
+        if log and all(watcher.model is not _unwrap(model) for watcher in self.of_this_rank()):
             self.add(model, log, log_freq, log_graph=True, everywhere=True)
-
-    def _start(self, model: nn.Module, watch: Watch, source: object) -> Watcher:
-        self._watchers.append(watcher := Watcher(self._context, model, watch, source))
-        if self._is_listening:
-            steps.listen(watcher)
-        return watcher
 
     def watch(
         self,
-        models: Any,
-        criterion: Any = None,
+        models: Models,
+        criterion: object = None,
         log: str | None = "gradients",
         log_freq: int = 1000,
         idx: int | None = None,
@@ -104,47 +85,80 @@ class WatchList:
         for model in _as_list(models):
             self.add(model, log, log_freq, log_graph)
 
-    def unwatch(self, models: Any = None) -> None:
-        for watcher in self.of_this_core():
-            if models is not None and watcher.model not in map(lightning.unwrapped, _as_list(models)):
-                continue
-            if watcher.has_xla_shards():
-                self._go_on_with(watcher, None, 0)
-            else:
+    def unwatch(self, models: Models | None = None) -> None:
+        for watcher in self.of_this_rank():
+            if models is None or watcher.model in map(_unwrap, _as_list(models)):
                 watcher.stop()
 
-    def follow(self, trainer: Any, log: str | None, log_freq: int) -> None:
-        """Plot against this Trainer's step. With ``log``, also watch its model, as every core will."""
-        self.add_on_every_core(trainer.lightning_module, log, log_freq)
-        for watcher in self.of_this_core():
+    def follow(self, trainer: "Trainer", log: str | None, log_freq: int) -> None:
+        """Plot against this Trainer's step. With ``log``, also watch its model, as every rank will."""
+        self.add_on_every_rank(trainer.lightning_module, log, log_freq)
+        for watcher in self.of_this_rank():
             watcher.follow(trainer)
 
-    def warn_of_what_was_missed(self) -> None:
-        mine, of_all_cores = self.of_this_core(), list(self._watchers)  # each PJRT thread trains a copy of the model
-        explained = {optimizer for one in of_all_cores for optimizer in one.optimizers.own}
-        missed = {one.index for one in mine if one.has_missed_training(explained)}
-        if missed - {one.index for one in of_all_cores if one.has_stepped}:
-            self._context.once(
-                "watch unused",
-                "watch() logged nothing for a model, since no torch optimizer that holds its parameters took a step. It"
-                " cannot follow one that holds a partition of the weights. If yours holds whole copies, keep the"
-                " model's own gradients until after its step.",
-            )
-        for watcher in mine:
-            watcher.warn_of_unheld_parameters()
+    def _start(self, model: nn.Module, settings: Settings, source: object) -> Watcher:
+        watcher = Watcher(self.session, model, settings, source, len(self._visible()))
+        self._watchers.append(watcher)
+        watcher.start()
+        return watcher
 
-    def as_data(self, copy: object) -> list[tuple[nn.Module | None, dict[str, Any]]]:
+    # Pickles
+
+    def as_data(self, copy: object) -> list[tuple[nn.Module | None, dict[str, object]]]:
         """Return the watches for a pickle. ``copy`` is what ``restore`` gave this logger, or None if it is no copy."""
-        found = [one for one in self.of_this_core() if one.source in (copy, os.getpid())]
-        found = found if copy else [one for one in self.of_this_core() if isinstance(one.source, int)]
-        return [(one.model, dataclasses.asdict(one.watch)) for one in found]
+        return [
+            (watcher.model, dict(zip(_STORED_KEYS, watcher.settings, strict=False)))
+            for watcher in self.of_this_rank()
+            if watcher.source in (copy, thread_rank())
+        ]
 
     def restore(self, data: list[tuple[nn.Module, dict[str, Any]]]) -> object:
         """Start a pickle's watches. The models may still be empty, since they may hold the logger being unpickled."""
-        for watcher in [one for one in list(self._watchers) if one.model is None and one.core == cores.thread_core()]:
-            steps.forget(watcher)  # or each deepcopy of the logger would leave one behind
-            self._watchers.remove(watcher)
+        for watcher in self._visible():
+            if watcher.model is None and watcher.rank == thread_rank():  # or each deepcopy would leave one behind
+                self._watchers.remove(watcher)
         copy = object()
-        for model, watch in data:
-            self._start(model, Watch(**watch), copy)
+        for model, stored in data:
+            self._start(model, Settings(*[stored[key] for key in _STORED_KEYS]), copy)
         return copy
+
+    # The session's hooks
+
+    @contextlib.contextmanager
+    def on_rank(self, rank: Rank) -> Iterator[None]:
+        for watcher in self.of_this_rank():
+            watcher.start()
+        yield
+        if rank.global_rank == 0:
+            self._warn_of_what_was_missed()
+
+    def on_row(self, row: Row, rank: Rank) -> None:
+        """Begin to listen, if this row is the first use of a logger from an old checkpoint."""
+        for watcher in self.of_this_rank():
+            watcher.start()
+
+    def on_finish(self, client: RunClient | None) -> None:
+        if client:
+            self._warn_of_what_was_missed()
+        for watcher in self._watchers:
+            watcher.stop()
+
+    def _warn_of_what_was_missed(self) -> None:
+        # A PJRT thread trains a copy of the model, whose watcher has the index of the original's.
+        stepped = {watcher.settings.index for watcher in self._watchers if watcher.held_names}
+        for watcher in self.of_this_rank():
+            watcher.warn_of_what_was_missed(stepped)
+
+
+def _as_list(models: Any) -> Sequence[nn.Module]:
+    return models if isinstance(models, list | tuple) else [models]
+
+
+def _unwrap(model: Any) -> nn.Module:
+    """Return the user's own module, if Fabric has wrapped it. Its parameters have the names that the user knows.
+
+    XLA's FSDP takes them out of that module, and then only its own wrapper has them all.
+    """
+    if type(model).__name__ != "_FabricModule":
+        return model
+    return model._forward_module if xla_shards.is_fsdp(model._forward_module) else model.module

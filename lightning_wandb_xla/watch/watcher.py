@@ -1,323 +1,224 @@
-"""Logs histograms of a model's gradients and parameters.
+"""Follows the optimizer steps of one watched model, and logs a row at every so many.
 
-On XLA the statistics are a small graph of their own, which runs after the step's graph, on values that are already
-computed. So the training graph is not compiled again. A fault in here never ends training.
+Guaranteed: a fault in measuring never ends training, and no rank is left alone in a collective. Each rank answers a
+roll call as it begins to watch, and the first that needs to know decides for all whether all have. A rank that is told
+to stop goes on for as long as the others count on it.
 """
 
-import functools
-import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_wandb_xla import notices
-from lightning_wandb_xla.job import notes
-from lightning_wandb_xla.job.folder import SharedFolder
-from lightning_wandb_xla.metrics import histogram, steps, watch_parameters
-from lightning_wandb_xla.metrics.recorder import Recorder
-from lightning_wandb_xla.metrics.summary import Summary
-from lightning_wandb_xla.metrics.watch_dtensors import DTensorWatch
-from lightning_wandb_xla.metrics.watch_optimizers import Optimizers
-from lightning_wandb_xla.metrics.watch_parameters import Named
-from lightning_wandb_xla.notices import Once
-from lightning_wandb_xla.ranks import cores, ownership
-from lightning_wandb_xla.run.connection import Connection
-from lightning_wandb_xla.run.rows import Row, RowKind
-from lightning_wandb_xla.upstream import lightning, lightning_metrics, torch, xla, xla_fsdp
-from lightning_wandb_xla.upstream.lightning_metrics import step_key
+from lightning_wandb_xla import loop
+from lightning_wandb_xla.client import annotate
+from lightning_wandb_xla.rank import in_process_group, thread_rank
+from lightning_wandb_xla.session.plugins import load
+from lightning_wandb_xla.util.torch import parameters_of
+from lightning_wandb_xla.watch import xla_shards
+from lightning_wandb_xla.watch.measure import LocalMeasurer
+from lightning_wandb_xla.watch.measure_dtensor import DTensorMeasurer, is_dtensor
 
-KINDS = {"gradients": ("gradients",), "parameters": ("parameters",), "all": ("gradients", "parameters"), None: ()}
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
-_GONE = (
-    "values that are cleared or changed between the optimizer's step and the next sync, unless every core calls it:"
-    " keeping them would change this core's graph alone. Call watch() on every core, or before the launch"
+    from lightning_wandb_xla.client.run import Run
+    from lightning_wandb_xla.session.session import Session
+
+_UNUSED = (
+    "watch() logged nothing for a model, since no torch optimizer that holds its parameters took a step. It cannot"
+    " follow one that holds copies or a partition of the weights."
 )
+_UNHELD = "watch() cannot see the gradients of parameters such as {!r}, since no optimizer here holds them."
 
 
-class Context(Protocol):
-    """What a watch needs to know of its logger."""
-
-    @property
-    def folder(self) -> SharedFolder: ...
-
-    @property
-    def recorder(self) -> Recorder: ...
-
-    @property
-    def once(self) -> Once: ...
-
-    @property
-    def stage(self) -> str:
-        """A name that the ranks share, for keys in the process group's store."""
-
-    def mark_used(self) -> None: ...
-
-    def core(self) -> cores.Core | None: ...
-
-    def writer(self) -> Connection | None: ...
-
-    def on_watched_row(self, row: Row) -> None: ...
-
-
-@dataclass
-class Watch:
-    """What to watch, less the model. Pickles of format 1 name this class."""
+class Settings(NamedTuple):
+    """What to watch of a model. Pickles hold the first five fields, by their order here."""
 
     kinds: tuple[str, ...]
     freq: int
     log_graph: bool
     #: Counts the logger's models.
-    index: int
-    #: Whether every core watches. None: we will know after the first step.
+    index: int  # type: ignore[assignment]  # it hides a method of tuple's
+    #: Whether every XLA rank watches. None until the first step has shown it.
     everywhere: bool | None
+    #: Whether ``watch_model`` has asked for it, and so on every host.
+    is_from_option: bool = False
 
 
-class Watcher:
-    """One core's watch of one model. It does not keep the model alive."""
+class Watcher(loop.LoopListener):
+    """One rank's watch of one model. It keeps neither the model nor an optimizer alive."""
 
-    def __init__(self, context: Context, model: nn.Module, watch: Watch, source: object) -> None:
-        """``source`` is the process in which ``watch`` was called, or the copy of the logger that brought it."""
-        self._context, self._model, self.source = context, weakref.ref(model), source
-        self._kinds, self._freq, self._log_graph = watch.kinds, watch.freq, watch.log_graph
-        self.index, self._everywhere, self.core = watch.index, watch.everywhere, cores.thread_core()
-        #: Whether ``watch_model`` has asked for it, and so on every host.
-        self.is_the_loggers = False
-        #: It has been told to stop, but the other cores count on it in their collectives.
-        self.is_silent = False
-        self.has_stepped = self._was_muted = False
-        self.optimizers = Optimizers()
-        self._dtensors: DTensorWatch | None = None
+    survives_fork = True
+    #: Whether it has been told to stop. It then logs nothing, though it may still take part in collectives.
+    is_stopped = False
+    #: What the roll call has shown. None until a measurer has needed to know.
+    all_ranks_watch: bool | None = None
+    #: The parameters that some optimizer has stepped. By name, since a move to another device may replace one.
+    held_names: frozenset[str] = frozenset()
+    _has_answered = False
+    #: Whether the Trainer logged nothing at the last step of any optimizer. None until there has been one.
+    _was_muted: bool | None = None
+    #: That of the step in progress, once it has measured the gradients.
+    _measurer: LocalMeasurer | None = None
+
+    def __init__(self, session: "Session", model: nn.Module, settings: Settings, source: object, number: int) -> None:
+        """Make a watcher that does not listen yet.
+
+        Args:
+            session: That of the logger.
+            model: What to watch.
+            settings: How to watch it.
+            source: The copy of the logger that brought it, or else the ``thread_rank`` that called ``watch``.
+            number: How many watchers the rank had before. It pairs this one with those of the other ranks.
+        """
+        self.session, self.settings, self.source, self.rank = session, settings, source, thread_rank()
+        self._model = weakref.ref(model, lambda _: loop.forget(self))
+        self._roll_call = f"watch {number} {settings[:2]}"
         #: Gives the x-axis. Without it, our values join the next row that is logged.
-        self._trainer: Callable[[], Any] = lambda: None
-        self._steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._lone_gradients: list[tuple[Named, int]] = []
-        self._scale = 1.0  # by which this step's gradients are too large
-        self._to_hand_over: list[Callable[[], None]] = []
-        self._data: dict[str, Any] = {}  # this step's row, which the gradients begin
+        self._trainer: Callable[[], Trainer | None] = lambda: None
+        #: For each optimizer that has begun a step, the number of its next, or 0 if it does not train the model.
+        self._next_step: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
     @property
-    def model(self) -> nn.Module | None:
-        """None once it is no longer watched."""
+    def model(self) -> Any:
+        """The model, or None once the script has dropped it."""
         return self._model()
 
-    @property
-    def watch(self) -> Watch:
-        return Watch(self._kinds, self._freq, self._log_graph, self.index, self._everywhere)
+    def parameters(self) -> dict[str, Tensor]:
+        """Return the model's parameters under the names that the user knows. A tied one appears once."""
+        named = (self.model or nn.Module()).named_parameters()
+        return {xla_shards.name_before_fsdp(name): parameter for name, parameter in named}
 
-    def follow(self, trainer: Any) -> None:
+    def held_by(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        held = set(parameters_of(optimizer))
+        return {name: parameter for name, parameter in self.parameters().items() if parameter in held}
+
+    def has_xla_shards(self) -> bool:
+        return any(map(xla_shards.is_fsdp_shard, self.parameters().values()))
+
+    def follow(self, trainer: "Trainer | None") -> None:
         """Plot against this Trainer's step."""
-        if trainer is not None:
+        if trainer:
             self._trainer = weakref.ref(trainer)
 
-    def tell_other_ranks(self, count: Callable[[], int]) -> None:
-        """Say that this rank watches, once there is a process group. ``count`` numbers such calls."""
-        if self._dtensors is None and (model := self.model) is not None and self._kinds and torch.in_process_group():
-            name = f"{self._context.stage}/watch-{self.index}-{count()}"
-            self._dtensors = DTensorWatch(model, self._kinds, self._freq, name, self._is_muted)
-            steps.forget(self)  # so that it comes after that among the listeners
+    # Beginning and stopping
 
-    def listen(self, on: bool) -> None:
-        on = on and self.model is not None
-        if self._dtensors is not None and on:
-            self._dtensors.listen()
-        elif self._dtensors is not None:
-            self._dtensors.leave(self.has_stepped)
-        (steps.listen if on else steps.forget)(self)
+    def start(self) -> None:
+        """Follow optimizer steps if the logger is in use, and answer the roll call if there is a way to by now."""
+        if self.session.is_active:
+            loop.listen(self)
+            if not self._has_answered and (self.rank or in_process_group()):
+                self._has_answered = True
+                self.session.job.note_did(self._roll_call)
 
     def stop(self) -> None:
-        self._model = weakref.ref(nn.Module())
-        self.listen(False)
+        """Log no more rows, and stop listening unless other ranks may wait for this one in a collective."""
+        self.is_stopped = True
+        may_share_dtensors = self._has_answered and not self.rank and (self.all_ranks_watch or not self.held_names)
+        if not may_share_dtensors and not (self.session.is_active and self.has_xla_shards()):
+            loop.forget(self)
 
-    def has_missed_training(self, explained: set[int]) -> bool:
-        """``explained`` has the ids of the optimizers that train some watched model."""
-        has_gradients = any(parameter.grad is not None for _, parameter in self._named())
-        has_trained = has_gradients or bool(self.optimizers.suspects - explained)
-        return self.model is not None and has_trained and not self.has_stepped and not self._was_muted
+    def keep_settings(self, kinds: tuple[str, ...], freq: int) -> None:
+        """Go on with a watch of XLA FSDP's shards as it was. If this rank alone changed it, the others would hang."""
+        self.is_stopped = not kinds
+        if kinds and (kinds, freq) != self.settings[:2]:
+            self.session.warnings.warn_once(
+                "watch again", "watch() keeps the first settings of a model under XLA's FSDP, which all cores share."
+            )
 
-    def warn_of_unheld_parameters(self) -> None:
-        for name in self.optimizers.unheld() if "gradients" in self._kinds else ():
-            self._cannot("unheld", f"the gradients of parameters such as {name!r}, since no optimizer here holds them")
+    def take_roll_call(self) -> None:
+        self.all_ranks_watch = self.session.job.all_ranks_did(self._roll_call)
+
+    def note_that_a_rank_has_stopped(self) -> None:
+        self.all_ranks_watch = False
 
     # The optimizer's steps
 
-    def _is_muted(self) -> bool:
-        return (trainer := self._trainer()) is not None and lightning.mutes_loggers(trainer)
-
     def wants(self, optimizer: Optimizer) -> bool:
-        self._was_muted = self._is_muted()
-        if (model := self.model) is None or self._was_muted:
-            return False
-        is_new = id(optimizer) not in self.optimizers.own
-        trains = self.optimizers.trains(optimizer, model, self.has_stepped)
-        if is_new and self.optimizers.holds(optimizer):
-            ownership.claim(model)
-        return trains
+        # The Trainer logs nothing while the Tuner searches, and under `fast_dev_run`.
+        self._was_muted = type(getattr(self._trainer(), "logger", None)).__name__ == "DummyLogger"
+        if optimizer not in self._next_step:
+            holds = bool(self.held_by(optimizer))
+            if holds:
+                claim(self.model)
+            # Until the backward pass, FSDP2 may leave gathered parameters in the model. The end of the step will tell.
+            self._next_step[optimizer] = holds or any(map(is_dtensor, parameters_of(optimizer)))
+        return self._next_step[optimizer] > 0 and not self._was_muted
+
+    def _kinds_due(self, optimizer: Optimizer) -> tuple[str, ...]:
+        return () if self._next_step[optimizer] % self.settings.freq else self.settings.kinds
 
     def before_step(self, optimizer: Optimizer) -> Callable[[], None] | None:
-        self._data = {}
-        if (self._steps.get(optimizer, 0) + 1) % self._freq or "gradients" not in self._kinds:
-            return None
-        return functools.partial(self._safely, self._take_gradients, optimizer)
+        def measure_gradients() -> None:
+            self._measurer = self._make_measurer(optimizer)
+            self._measurer.report.run(self._measurer.measure, "gradients")
+
+        self._measurer = None
+        return measure_gradients if "gradients" in self._kinds_due(optimizer) else None
 
     def after_step(self, optimizer: Optimizer) -> None:
-        self._steps[optimizer] = count = self._steps.get(optimizer, 0) + 1
-        self.has_stepped = True
-        if count == 1 or count % self._freq == 0:  # it may have been given more since
-            self.optimizers.note_parameters(optimizer, self.model or nn.Module())
-        if count == 1:
-            self._safely(self._begin)
-        if count % self._freq == 0 and self._kinds:
-            self._safely(self._log, optimizer)
-
-    # The statistics
-
-    def _safely(self, work: Callable[..., None], *args: Any) -> None:
-        """Turn a fault of ours into a warning. The hand-over is outside, since it may raise the device's error."""
-        self._to_hand_over = []
-        try:
-            work(*args)
-        except Exception as error:
-            notices.log.error("Could not watch a step", exc_info=error)
-            self._cannot("fault", f"this step's values, because of {error!r}")
-        while self._to_hand_over:
-            self._to_hand_over.pop(0)()
-
-    def _cannot(self, cause: str, what: str) -> None:
-        if self._context.writer() is not None:
-            self._context.once(f"watch {cause}", f"watch() cannot see {what}.")
-
-    def _named(self) -> list[tuple[str, nn.Parameter]]:
-        """Return the model's parameters. A tied one appears once."""
-        return [] if (model := self.model) is None else list(model.named_parameters())
-
-    def _on_xla(self) -> bool:
-        return (model := self.model) is not None and any(map(xla.holds, model.parameters()))
-
-    def _begin(self) -> None:
-        if self._everywhere is None and self._on_xla() and cores.thread_core():  # no other kind shares a folder
-            xla.after_next_sync(self._detect_all_cores_watch)
-        if self._log_graph and (connection := self._context.writer()) is not None and connection.is_live:
-            self._log_graph = False
-            connection.run.summary[f"graph_{self.index}"] = watch_parameters.graph(self.model or nn.Module())
-
-    def _detect_all_cores_watch(self) -> None:
-        """Find out whether every core watches. By the end of the first step, each has called ``watch`` if it will."""
-        xla.wait_for_device()
-        present = self._context.folder.read_all(notes.WATCHES.of(self.index).each)
-        self._everywhere = len(present) == xla.runtime().local_device_count()
-        if self.has_xla_shards():
-            self._everywhere &= len(set(map(tuple, present.values()))) == 1
-
-    def has_xla_shards(self) -> bool:
-        return bool(xla_fsdp.shards(self.model or nn.Module()))
-
-    def _is_on_all_hosts(self) -> bool:
-        has_other_hosts = (self._context.core() or cores.ONLY_CORE).has_other_hosts
-        return bool(self._everywhere) and (self.is_the_loggers or not has_other_hosts)
-
-    def _writer(self) -> Connection | None:
-        return None if self.is_silent else self._context.writer()
-
-    def _parameters(self) -> list[Named]:
-        may_yet_learn = self._everywhere is None and max(self._steps.values(), default=0) <= 1
-        sees_fsdp = None if may_yet_learn else self._is_on_all_hosts()
-        found = watch_parameters.visible(self.model or nn.Module(), bool(self._everywhere), sees_fsdp, self._cannot)
-        return [one._replace(name=self._prefix + one.name) for one in found]
-
-    @property
-    def _prefix(self) -> str:
-        return f"graph_{self.index}" if self.index else ""
-
-    def _take_gradients(self, optimizer: Optimizer) -> None:
-        """Measure the gradients as the optimizer gets them: reduced across cores, unscaled and clipped."""
-        ids, copies = set(map(id, steps.parameters_of(optimizer))), not self.optimizers.holds(optimizer)
-        held = [one for one in self._parameters() if copies or id(one.tensor) in ids]
-        found = [one._replace(tensor=one.tensor.grad) for one in held if one.tensor.grad is not None]
-        if self._on_xla() and self._everywhere:
-            self._summarize("gradients", found, optimizer)
-        elif self._on_xla():
-            # To touch one that was clipped in place, before the optimizer does, would reorder this core's graph alone.
-            self._lone_gradients = [(one, torch.count_of_changes(one.tensor)) for one in found]
-        elif self._context.writer() is not None:
-            scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales by itself
-            self._scale = 1.0 if scale is None else float(scale)
-            self._data = _as_row("gradients", found, self._scale)
-
-    def _dtensors_row(self) -> dict[str, Any]:
-        row: dict[str, Any] = {}
-        names, part = [name for name, parameter in self._named() if torch.is_dtensor(parameter)], self._dtensors
-        if names and (part is None or not part.is_agreed):
-            self._cannot("not all", watch_parameters.NOT_ALL.format(names[0]))
-        if part is None:
-            return row
-        if part.fault is not None:
-            notices.log.error("Could not watch a step", exc_info=part.fault)
-            self._cannot("fault", f"this step's values, because of {part.fault!r}")
-        for name in part.unreduced:
-            self._cannot("unreduced", f"large gradients such as that of {name!r}, which the ranks have yet to add up")
-        found, part.found, part.fault = part.found, {}, None
-        for (kind, name), stats in found.items():
-            row.update(stats.divided_by(self._scale if kind == "gradients" else 1).as_row(kind, self._prefix + name))
-        return row
-
-    def _log(self, optimizer: Optimizer) -> None:
-        sink, trainer, data = self._writer(), self._trainer(), self._data
-        parameters = self._parameters() if "parameters" in self._kinds else []
-        taken, self._lone_gradients = self._lone_gradients, []
-        gradients = [one for one, count in taken if torch.count_of_changes(one.tensor) == count]
-        if len(gradients) < len(taken):
-            self._cannot("gone", _GONE)
-        if self._on_xla():
-            self._summarize("gradients", gradients, optimizer)
-            self._summarize("parameters", parameters, optimizer)
-        elif sink is not None:
-            data.update(_as_row("parameters", parameters), **self._dtensors_row())
-        when: dict[str, Any] = {"_timestamp": time.time()}
-        if trainer is not None:
-            when[step_key()] = lightning_metrics.logging_step(trainer)
-
-        row = Row(when, kind=RowKind.MERGE_INTO_NEXT)
-
-        def send(sink: Connection) -> None:
-            if data:
-                row.data.update(data)
-                if row.on_read is not None:
-                    row.on_read(row.data)
-                sink.add(row)
-
-        if sink is not None:
-            if not getattr(optimizer, "found_inf", False):  # a scaler's overflow is routine, and its step is skipped
-                self._context.on_watched_row(row)
-            recorder = self._context.recorder
-            self._to_hand_over.append(lambda: recorder.after_rows(functools.partial(send, sink), rows=1))
-
-    def _summarize(self, kind: str, named: list[Named], optimizer: Optimizer) -> None:
-        """Add the statistics of XLA tensors to this step's row, once they have been read."""
-        is_writer, data, names = self._writer() is not None, self._data, [one.name for one in named]
-        if not named or not (is_writer or self._everywhere):
+        kinds = self._kinds_due(optimizer)
+        self._next_step[optimizer] += 1
+        if not kinds and self._next_step[optimizer] > 2:  # the first step settles which ranks watch
             return
-        summary = Summary([one.tensor for one in named], bool(self._everywhere), [one.shard for one in named])
+        measurer, self._measurer = self._measurer or self._make_measurer(optimizer), None
+        if not measurer.held:
+            self._next_step[optimizer] = 0
+            return
+        self.held_names = self.held_names.union(measurer.held)
+        report = measurer.report
+        report.run(measurer.after_update)
+        if "parameters" in kinds:
+            report.run(measurer.measure, "parameters")
+        if kinds:
+            report.run(report.log, self._trainer(), optimizer)
+        if report.client and self.settings.log_graph:
+            self.settings = self.settings._replace(log_graph=False)
+            report.client.try_call("log the model's graph", self._log_graph)
+        if self.is_stopped:
+            self.stop()
 
-        def add_to_row() -> None:
-            if summary.fault is not None:
-                return self._cannot("fault", f"this step's values, because of {summary.fault!r}")
-            for name, stats in zip(names, summary.values or (), strict=True):
-                if stats is None:
-                    self._cannot("gone", _GONE)
-                else:
-                    data.update(stats.as_row(kind, name))
+    def _make_measurer(self, optimizer: Optimizer) -> LocalMeasurer:
+        """Call it after the backward pass, by when FSDP2 has put the sharded parameters back into the model."""
+        for parameter in self.parameters().values():
+            if parameter.is_xla:  # type: ignore[attr-defined]
+                return load("watch.measure_xla:XlaMeasurer")(self, optimizer)
+            if is_dtensor(parameter):
+                return DTensorMeasurer(self, optimizer)
+        return LocalMeasurer(self, optimizer)
 
-        keys = [(self.index, kind, id(optimizer))]
-        job = add_to_row if is_writer else None
-        self._to_hand_over.append(lambda: self._context.recorder.when_read(summary, keys, job, rows=0))
+    def _log_graph(self, run: "Run") -> None:
+        """Log the model's layers and their parameters' shapes."""
+        layers = [
+            {
+                "id": name,
+                "name": name,
+                "class_name": str(module),
+                "parameters": [(key, list(parameter.shape)) for key, parameter in module.named_parameters()],
+                "num_parameters": list(map(Tensor.numel, module.parameters())),
+            }
+            for name, module in self.model.named_modules()
+            if name and not list(module.children())
+        ]
+        annotate.log_graph(run, f"graph_{self.settings.index}", layers)
+
+    def warn_of_what_was_missed(self, stepped: set[int]) -> None:
+        """Warn of what was trained unseen. ``stepped`` has the indices of the models whose steps were seen."""
+        warn_once = self.session.warnings.warn_once
+        is_step_unexplained = self._was_muted is False and not stepped
+        for name, parameter in self.parameters().items():
+            if name in self.held_names or not parameter.requires_grad or not parameter.numel() or self._was_muted:
+                continue
+            if self.held_names and "gradients" in self.settings.kinds:
+                warn_once("watch unheld", _UNHELD.format(name))
+            if self.settings.index not in stepped and (is_step_unexplained or parameter.grad is not None):
+                warn_once("watch unused", _UNUSED)
 
 
-def _as_row(kind: str, named: list[Named], scale: float = 1.0) -> dict[str, Any]:
-    row: dict[str, Any] = {}
-    for one, stats in zip(named, histogram.stats_of_all([one.tensor for one in named]), strict=True):
-        row.update(stats.divided_by(scale).as_row(kind, one.name))
-    return row
+def claim(model: nn.Module | None) -> None:
+    """Raise if a sibling PJRT thread uses this very model."""
+    if thread_rank():
+        load("xla.threads:claim")(model)

@@ -12,7 +12,7 @@ import torch_xla.debug.metrics as met
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 
-from lightning_wandb_xla.metrics import histogram_loops, histogram_xla
+from lightning_wandb_xla.watch import histogram_loops, histogram_xla
 
 
 def count(*metrics):

@@ -8,7 +8,7 @@ from harness import Job
 from histogram_cases import assert_matches_numpy, cases
 from torch.overrides import TorchFunctionMode
 
-from lightning_wandb_xla.metrics import histogram
+from lightning_wandb_xla.watch import histogram
 
 
 def assert_all_match(results, tensors):
@@ -53,7 +53,7 @@ def test_a_count_on_the_host_may_pass_32_bits():
 
 @pytest.mark.xla
 def test_a_count_from_the_device_may_pass_32_bits():
-    from lightning_wandb_xla.metrics import histogram_xla
+    from lightning_wandb_xla.watch import histogram_xla
 
     row = torch.zeros(1, 135, dtype=torch.int32)
     row[0, 1:3] = torch.tensor([2**17, 12])  # These are the digits of the size.

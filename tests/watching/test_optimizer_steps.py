@@ -6,12 +6,12 @@ from unittest import mock
 
 import pytest
 import torch
+from internals import session_of
 from torch._dynamo.testing import CompileCounter
 
-from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.notices import LoggingWarning
-from lightning_wandb_xla.ranks import cores
+from lightning_wandb_xla import XlaSafeWandbLogger, rank
 from lightning_wandb_xla.testing import read_run
+from lightning_wandb_xla.util.log import LoggingWarning
 
 
 def watched_steps(make, step=lambda optimizer, loss: optimizer.step(), log_freq=2, after=lambda model: None):
@@ -75,9 +75,11 @@ OPTIMIZERS = {
     "subclass": lambda model: (torch.optim.SGD(model.parameters()), Subclass(model.parameters()))[1],
     "wrapper": lambda model: Wrapper(torch.optim.SGD(model.parameters()), model.parameters()),
     "wrapper of its own weights": lambda model: Wrapper(torch.optim.SGD(model.parameters()), [torch.zeros(1)]),
-    "copies": lambda model: torch.optim.SGD(copy.deepcopy(model).parameters()),
-    "one flat copy": lambda model: torch.optim.SGD([torch.zeros(5)]),
 }
+
+
+def of_copies(model):
+    return torch.optim.SGD(copy.deepcopy(model).parameters())
 
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)
@@ -99,7 +101,7 @@ def test_a_sibling_threads_step_is_not_counted(here):
             pool.submit(twin.step).result()
 
     with ThreadPoolExecutor(2) as pool:
-        assert pool.submit(watched_steps, OPTIMIZERS["copies"], after=two_steps_elsewhere).result() == [1, 3, 5]
+        assert pool.submit(watched_steps, OPTIMIZERS["subclass"], after=two_steps_elsewhere).result() == [1, 3, 5]
 
 
 def test_a_sibling_that_leaves_does_not_move_the_histograms_to_an_earlier_step(here):
@@ -108,8 +110,8 @@ def test_a_sibling_that_leaves_does_not_move_the_histograms_to_an_earlier_step(h
         logger.watch(model, "parameters", 1, log_graph=False)
         logger.experiment.log({"a": 0}, step=0)
         torch.optim.SGD(model.parameters()).step()
-        with mock.patch.object(cores, "thread_core", return_value=cores.ONLY_CORE._replace(ordinal=1)):
-            logger._session._context.channel.flush()
+        with mock.patch.object(rank, "thread_rank", return_value=rank.SINGLE_RANK._replace(global_rank=1)):
+            session_of(logger).flush()
         logger.experiment.log({"a": 1}, step=1)
     assert [step for step, _ in read_run(here).series("parameters/bias", "_step")] == [1]
 
@@ -126,11 +128,12 @@ def test_a_step_that_raised_does_not_hide_the_next(here):
 @pytest.mark.parametrize(
     ("make", "after"),
     [
-        (OPTIMIZERS["copies"], lambda model: model.zero_grad()),
+        (of_copies, id),
+        (of_copies, lambda model: model.zero_grad()),
         (lambda model: torch.optim.SGD([torch.zeros(1)]), id),
         (lambda model: torch.optim.SGD([torch.nn.Parameter(torch.zeros(3))]), lambda model: model.zero_grad()),
     ],
-    ids=["gradients moved to the copies", "no optimizer", "a flat partition"],
+    ids=["copies", "gradients moved to the copies", "no optimizer", "a flat partition"],
 )
 def test_a_watch_that_sees_no_step_says_so(here, make, after):
     with pytest.warns(LoggingWarning, match="watch.. logged nothing for a model"):
@@ -143,18 +146,14 @@ def test_copies_that_a_third_thread_steps_are_missed_with_a_warning(here):
         with ThreadPoolExecutor() as pool:
             pool.submit(logger.watch, model, "all", 1).result()
         model(torch.ones(4)).sum().backward()
-        OPTIMIZERS["copies"](model).step()
+        of_copies(model).step()
         model.zero_grad()
 
 
-def test_an_idle_model_is_not_taken_for_another_threads_of_the_same_size(here):
-    idle, other = torch.nn.Linear(4, 1), torch.nn.Linear(4, 1)
-    with XlaSafeWandbLogger() as logger:
-        with ThreadPoolExecutor() as pool:
-            pool.submit(logger.watch, idle, "all", 1).result()
-        other(torch.ones(4)).sum().backward()
-        torch.optim.SGD(other.parameters(), 0.1).step()
-    assert read_run(here).history == []  # and no warning
+def test_a_model_that_is_trained_by_hand_is_missed_with_a_warning(here):
+    with pytest.warns(LoggingWarning, match="watch.. logged nothing for a model"), XlaSafeWandbLogger() as logger:
+        logger.watch(model := torch.nn.Linear(4, 1))
+        model(torch.ones(4)).sum().backward()
 
 
 def test_a_compiled_step_stays_one_graph_and_is_watched(here):

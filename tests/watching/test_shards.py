@@ -7,18 +7,21 @@ import pytest
 import torch
 from harness import Job
 from histogram_cases import assert_matches_numpy
+from internals import session_of
 from reports import said
+from torch.distributed.fsdp import fully_shard
 
-from lightning_wandb_xla.metrics import histogram, histogram_dtensor
+from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.testing import read_run
+from lightning_wandb_xla.watch import histogram, histogram_dtensor
 
 WAYS = ["fsdp", "hybrid", "tensor", "both"]
 
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    return Job(
-        tmp_path_factory.mktemp("job"), "watched_shards.py", *WAYS, "one rank", "leaving", "leaving at once", "fault"
-    ).wait()
+    others = ("one rank", "leaving", "leaving at once", "fault", "before the launch")
+    return Job(tmp_path_factory.mktemp("job"), "watched_shards.py", *WAYS, *others).wait()
 
 
 def each(kinds):
@@ -53,6 +56,23 @@ def test_no_rank_is_left_alone_in_a_collective(job, way, steps, warning):
 def test_a_rank_that_stops_before_the_first_step_is_not_waited_for(job):
     run = job.run("leaving at once")
     assert (run.series("tag"), watched(run)) == (common.tags(3), set())
+
+
+def test_a_watch_from_before_the_process_group_counts_a_first_step_that_begins_with_gathered_parameters(job):
+    run = job.run("before the launch")
+    assert [step for step, _ in run.series("gradients_norm/0.weight")] == [1] and said(job, "before the launch") == []
+
+
+def test_a_stage_may_begin_between_the_answer_to_a_roll_call_and_the_question(here):
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        with XlaSafeWandbLogger() as logger:
+            logger.watch(model := torch.nn.Linear(4, 1), "parameters", 1)
+            session_of(logger).job.mirror.begin_stage("later")
+            torch.optim.SGD(fully_shard(model).parameters()).step()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert watched(read_run(here)) == {"parameters_norm/weight", "parameters_norm/bias"}
 
 
 def assert_like_the_whole_model(job, way, first_step):

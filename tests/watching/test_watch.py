@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 
 import common
 import lightning as L
@@ -10,13 +11,14 @@ import torch
 import wandb
 from harness import STEP, Job
 from histogram_cases import assert_matches_numpy, cases
+from internals import session_of
 from lightning.pytorch.loggers import WandbLogger
 from torch import nn
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.metrics import histogram
-from lightning_wandb_xla.notices import LoggingWarning
 from lightning_wandb_xla.testing import read_run
+from lightning_wandb_xla.util.log import LoggingWarning
+from lightning_wandb_xla.watch import histogram
 
 
 @pytest.mark.parametrize("chunk", [histogram.CHUNK, 1000])
@@ -117,6 +119,37 @@ def test_wandbs_own_watch_and_unwatch_come_to_us(here):
         logger.experiment.unwatch(model)
         loop(logger, model, optimizer)
     assert [step for step, _ in read_run(here).series("gradients_norm/weight")] == [0, 1]
+
+
+@pytest.mark.parametrize("how", ["unwatch", "finish", "drop the model"])
+def test_the_optimizers_hooks_go_with_the_last_watch(here, how):
+    hooks, logger = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks, XlaSafeWandbLogger()
+    logger.watch(model := nn.Linear(4, 1), log_freq=1)
+    loop(logger, model, torch.optim.SGD(model.parameters(), lr=0.1))
+    assert hooks
+    if how == "drop the model":
+        del model
+    else:
+        getattr(logger.experiment, how)()
+    assert not hooks
+
+
+def test_a_copy_of_the_logger_watches_its_own_copy_of_the_model(here):
+    with XlaSafeWandbLogger() as logger:
+        logger.watch(model := nn.Linear(4, 1), log_freq=1)
+        pair = (logger, model)
+        for _ in range(3):
+            pair = copy.deepcopy(pair)
+        loop(*pair, torch.optim.SGD(pair[1].parameters(), lr=0.1))
+        assert [watcher.model for watcher in session_of(logger).watches().of_this_rank()] == [model, pair[1]]
+    assert [step for step, _ in read_run(here).series("gradients_norm/weight")] == [0, 1]
+
+
+def test_a_pickle_holds_the_keys_of_format_2(here):
+    with XlaSafeWandbLogger() as logger:
+        logger.watch(model := nn.Linear(4, 1), "parameters", 5)
+        stored = {"kinds": ("parameters",), "freq": 5, "log_graph": True, "index": 0, "everywhere": True}
+        assert logger.__getstate__()["_watches"] == [(model, stored)]
 
 
 @pytest.mark.swallows

@@ -15,15 +15,18 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_ten
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.metrics import histogram
+from lightning_wandb_xla.watch import histogram
 
 STEPS = 3
 
 
-def sharded(way):
+def plain():
     """Seven rows do not divide evenly, and of the last layer's one row, three ranks get nothing."""
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 7), nn.Linear(7, 1))
+    return nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 7), nn.Linear(7, 1))
+
+
+def sharded(model, way):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
     if way in ("tensor", "both"):
         parallelize_module(model, mesh["tensor"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
@@ -39,8 +42,20 @@ def whole(tensor):
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
 
 
-def train(fabric, way):
-    model, logger, rank, seen = sharded(way), fabric.logger, fabric.global_rank, []
+def train_by_closure(fabric, model):
+    """As the Trainer does, whose sanity check leaves gathered parameters in the model as the first step begins."""
+    optimizer = torch.optim.SGD(sharded(model, "fsdp").parameters(), lr=0.01, foreach=False)
+    with torch.no_grad():
+        model(common.X)
+    for step in range(STEPS):
+        optimizer.step(lambda: model(common.X).square().mean().backward())
+        fabric.log("tag", 100.0 * step, step)
+
+
+def train(fabric, way, model):
+    if way == "before the launch":
+        return train_by_closure(fabric, model)
+    model, logger, rank, seen = sharded(model, way), fabric.logger, fabric.global_rank, []
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, foreach=False)
     if way != "one rank" or rank == 0:
         logger.watch(model, "all", 1)
@@ -76,5 +91,7 @@ if __name__ == "__main__":
     for way in sys.argv[1:]:
         print(f"== {way}", flush=True)
         with XlaSafeWandbLogger(save_dir=way) as logger:
-            strategy = DDPStrategy(start_method="fork")
-            L.Fabric(accelerator="cpu", devices=4, strategy=strategy, loggers=logger).launch(train, way)
+            model, strategy = plain(), DDPStrategy(start_method="fork")
+            if way == "before the launch":
+                logger.watch(model, "all", 2)
+            L.Fabric(accelerator="cpu", devices=4, strategy=strategy, loggers=logger).launch(train, way, model)
