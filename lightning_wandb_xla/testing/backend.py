@@ -25,7 +25,7 @@ _LABELS = {
     "sweep": "sweep",
     "tags": "tags",
 }
-_VIEWER = {
+_VIEWER: Json = {
     **dict.fromkeys(("id", "entity", "username", "name"), _ENTITY),
     **dict.fromkeys(("teams", "apiKeys"), {"edges": []}),
     "email": None,

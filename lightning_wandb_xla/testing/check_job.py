@@ -67,7 +67,7 @@ class Model(L.LightningModule):
 
     def on_train_end(self) -> None:
         self.facts.update(ordinal=self.global_rank, pid=os.getpid(), device=str(self.device))
-        self.facts.update(rank=int(rank_zero_only.rank), writes=bool(wandb.run))
+        self.facts.update(rank=int(rank_zero_only.rank), writes=bool(wandb.run))  # type: ignore[attr-defined]
         self.report(f"core-{self.global_rank:06}", self.trainer)
 
     def report(self, name: str, trainer: L.Trainer) -> None:
@@ -109,7 +109,8 @@ def time_steps(hardware: str, folder: str) -> None:
     """Report how long a step takes with logging, as a part of one without."""
     with tempfile.TemporaryDirectory() as scratch, XlaSafeWandbLogger(save_dir=scratch) as logger:
         accelerator = hardware.replace("emulator", "tpu")
-        L.Fabric(accelerator, loggers=logger).launch(_time_steps, _WIDTHS[hardware], folder)  # type: ignore[arg-type]
+        fabric = L.Fabric(accelerator=accelerator, loggers=logger)
+        fabric.launch(_time_steps, _WIDTHS[hardware], folder)  # type: ignore[arg-type]
 
 
 def _time_steps(fabric: L.Fabric, width: int, folder: str) -> None:

@@ -171,7 +171,7 @@ def _call(name: str, tensors: list[Tensor], **settings: object) -> list[Tensor]:
     if not tensors:
         return []
     devices = {tensor.device for tensor in tensors}
-    if len(devices) > 1 or not tensors[0].is_xla or tensors[0].device.index not in _ranks:
+    if len(devices) > 1 or tensors[0].device.type != "xla" or tensors[0].device.index not in _ranks:
         raise ValueError(f"{name} needs tensors on the core's XLA device, and got {sorted(map(str, devices))}.")
     return _ranks[tensors[0].device.index].call(name, tensors, **settings)
 
@@ -198,7 +198,7 @@ def _set_token(original: Callable[[str, object], None], device: str, token: obje
 def _read_many(original: Callable[[list[Tensor]], list[Tensor]], tensors: list[Tensor]) -> list[Tensor]:
     results = original(tensors)
     for tensor in tensors:
-        if tensor.is_xla:
+        if tensor.device.type == "xla":
             _tell(tensor.device.index, EmulatedRank.raise_error)
     return results
 
