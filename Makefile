@@ -34,6 +34,7 @@ demo: $(VENV)/installed-for-demo
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --require-xla

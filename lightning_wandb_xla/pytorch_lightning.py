@@ -15,9 +15,9 @@ class XlaSafeWandbLogger(LoggerMixin, WandbLogger):  # type: ignore[misc]
     """Log one exact Weights & Biases run from any number of cores. A drop-in replacement for ``WandbLogger``."""
 
 
-class XlaRankCallback(RankMixin, Callback):
+class XlaRankCallback(RankMixin, Callback):  # type: ignore[misc]
     """Makes Lightning's rank-zero state follow each PJRT thread. Our logger adds it; add it yourself for any other."""
 
 
-class WandbSaveConfigCallback(SaveConfigMixin, SaveConfigCallback):
+class WandbSaveConfigCallback(SaveConfigMixin, SaveConfigCallback):  # type: ignore[misc]
     """For LightningCLI's ``save_config_callback``: puts the resolved config in the run, as config and as a file."""

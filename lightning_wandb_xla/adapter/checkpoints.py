@@ -45,7 +45,7 @@ def _scores(callback: "ModelCheckpoint") -> dict[str, object]:
 def _number(score: object) -> object:
     if not isinstance(score, Tensor):
         return score
-    if score.is_xla:
+    if score.device.type == "xla":
         from lightning_wandb_xla.xla import api
 
         if not api.is_computed(score):  # the writer is alone here

@@ -62,6 +62,12 @@ def _is_mocked(experiment: object) -> bool:
     return not (experiment is None or isinstance(experiment, StandIn) or wandb_run.is_real(experiment))
 
 
+def _bases_of(cls: type) -> tuple[type, type]:
+    """Return our public logger and the stock one, from whichever Lightning package this class is built on."""
+    ours = next(base for base in cls.__mro__ if LoggerMixin in base.__bases__)
+    return ours, ours.__bases__[-1]
+
+
 def _without_rank_check(method: Any) -> Callable[..., None]:
     """Return a method without its ``@rank_zero_only``, whose rank may be wrong in a process that is its own job."""
     return method.__wrapped__
@@ -71,8 +77,7 @@ class LoggerMixin(SessionHolder, _Stock):
     def __init_subclass__(cls, **kwargs: object) -> None:
         """Take the stock logger's place behind any other subclass of it, whose ``super()`` then comes to us."""
         super().__init_subclass__(**kwargs)
-        ours = next(base for base in cls.__mro__ if LoggerMixin in base.__bases__)
-        stock = ours.__bases__[-1]
+        ours, stock = _bases_of(cls)
         others = [base for base in cls.__bases__ if issubclass(base, stock) and base not in (ours, stock)]
         if any(not issubclass(other, ours) for other in others):
             bases = [base for base in cls.__bases__ if base is not ours]
@@ -197,7 +202,7 @@ class LoggerMixin(SessionHolder, _Stock):
 
     def _start_mocked(self, run: object) -> None:
         """Have the session pass each call to what the stock logger would take for its run."""
-        stock = object.__new__(next(base for base in type(self).__mro__ if LoggerMixin in base.__bases__).__bases__[-1])
+        stock: _Stock = object.__new__(_bases_of(type(self))[1])
         vars(stock).update(vars(self), _experiment=run)
         key = LoggerId.of_own_job(id(self)).key
         self._hold(Session(key, folder.path_for(key)))
@@ -281,7 +286,7 @@ class LoggerMixin(SessionHolder, _Stock):
         return run
 
     @_experiment.setter
-    def _experiment(self, run: Run | None) -> None:
+    def _experiment(self, run: Any) -> None:
         """Scripts assign another run, or None after ``wandb.finish()`` to have a new one created."""
         session = vars(self).get("_session")
         if session is None:  # the stock logger's constructor is at work

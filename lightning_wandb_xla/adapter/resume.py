@@ -38,7 +38,7 @@ def run_in(checkpoint: object) -> dict[str, str] | None:
 
 
 def named_by(where: "str | os.PathLike[str]", init: InitArguments) -> InitArguments:
-    """Return ``wandb.init``'s arguments for the run that the checkpoint at ``where`` names, if any. ``init`` must agree."""
+    """Return ``wandb.init``'s arguments for the run that the checkpoint names, if any. ``init`` must agree."""
     fs, path = url_to_fs(os.fspath(where))
     file = _newest(fs, path)
     if file is None:

@@ -75,11 +75,12 @@ def _read_page(run: Run) -> dict[str, object]:
         from wandb.apis.public.service_api import ServiceApi
 
         names = {"entity": run.entity, "project": run.project, "name": run.id}
-        page = ServiceApi(run._settings).execute_graphql(_QUERY, names, timeouts.read_page)["project"]["run"]
+        answer: Any = ServiceApi(run._settings).execute_graphql(_QUERY, names, timeouts.read_page)
+        page = answer["project"]["run"]
+        return {setting: page[field] for field, setting in _SETTINGS.items() if page[field] is not None}
     except Exception:  # the tag matters more
         log.debug("Could not read the run's labels from the server", exc_info=True)
         return {}
-    return {setting: page[field] for field, setting in _SETTINGS.items() if page[field] is not None}
 
 
 def show_failures(run: Run, discovery: RunDiscovery, failures: list[Cause]) -> None:
@@ -108,6 +109,7 @@ def mark_as_preempted(run: Run) -> None:
 
 def save_file(run: Run, name: str, text: str) -> None:
     file = Path(run.dir, name)
+    file.parent.mkdir(exist_ok=True)
     file.write_text(redact.hide(text), encoding="utf-8", errors="replace")
     run.save(str(file), base_path=run.dir, policy="now")
 

@@ -161,7 +161,7 @@ class RunClient:
 
     def intercept(
         self,
-        manager: wandb_run.Manager,
+        manager: object,
         after_rows: Callable[[Callable[[], None]], None],
         wait_for_rows: Callable[[], object],
     ) -> None:

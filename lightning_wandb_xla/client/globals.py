@@ -88,8 +88,7 @@ def stop_answering() -> None:
 
 def restore_globals() -> None:
     with patch.lock:
-        was_reset = bool(_ours) and vars(wandb).get("run") is None  # by wandb, as it finished our run
-        vars(wandb).update({name: value for name, value in _own.items() if was_reset or _is_as_we_left_it(name)})
+        vars(wandb).update({name: value for name, value in _own.items() if _is_as_we_left_it(name)})
         _own.clear()
         _ours.clear()
 

@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import wandb
 
@@ -19,14 +19,11 @@ from lightning_wandb_xla.job.run_info import RunMetadata
 from lightning_wandb_xla.util import console, redact, threads
 from lightning_wandb_xla.util.patch import Override
 
-if TYPE_CHECKING:
-    from wandb.proto.wandb_internal_pb2 import Record
-
 T = TypeVar("T")
 Run = wandb.Run
 Table = wandb.Table
 _sdk: Any = wandb.sdk  # type: ignore[attr-defined]
-#: An attribute of a run that a logger manages, which holds its ``Manager``.
+#: An attribute of a run that a logger manages, which holds what takes its calls.
 _MANAGER = "_lightning_wandb_xla"
 
 
@@ -67,20 +64,12 @@ def serialize(run: Run, key: str, value: object) -> Values:
 # The run that the script gets
 
 
-class Manager(Protocol):
-    """Takes those calls of a run that wandb's own code would get wrong on several ranks."""
+def manage(run: Any, manager: object) -> None:
+    """Swap the run's class for a subclass that gives ``log``, ``watch``, ``unwatch`` and ``finish`` to ``manager``.
 
-    #: It logs a row in its place among the logger's.
-    log: Callable[..., None]
-    #: wandb's own hooks would run graphs on one core alone.
-    watch: Callable[..., None]
-    unwatch: Callable[..., None]
-    #: A worker that finished the run would hang the main process.
-    finish: Callable[..., None]
-
-
-def manage(run: Run, manager: Manager) -> None:
-    """Swap the run's class for a subclass that gives those calls to ``manager``."""
+    A row must keep its place among the logger's, wandb's hooks would run graphs on one core alone, and a worker that
+    finished the run would hang the main process.
+    """
     is_disabled = run._interface is None
     if is_disabled:
         for name in ("log", "watch", "unwatch", "finish"):  # in an older release it has its own
@@ -154,13 +143,13 @@ def intercept_messages(
     interface = run._interface
     their_publish, their_deliver = interface._publish, interface._deliver
 
-    def on_publish(record: "Record", nowait: bool = False) -> None:
+    def on_publish(record: Any, nowait: bool = False) -> None:
         for item in (*record.config.update, *record.run.config.update):  # each is empty in a record of another kind
             item.value_json = redact.hide(item.value_json)
         kind = record.WhichOneof("record_type")
         publish(lambda blocking: their_publish(record, nowait=nowait or not blocking), kind, _thread.is_blocking)
 
-    def on_deliver(record: "Record") -> object:
+    def on_deliver(record: Any) -> object:
         if _thread.is_blocking:
             return their_deliver(record)
         try:

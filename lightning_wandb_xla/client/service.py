@@ -26,7 +26,7 @@ def settings() -> "wandb.Settings":
 
 
 def ambient_mode() -> str:
-    """Return the mode of a run that names none. wandb reads ``WANDB_MODE`` once a process, and would miss a later change."""
+    """Return the mode of a run that names none. wandb reads ``WANDB_MODE`` once, and would miss a later change."""
     mode, variable = settings().mode, os.environ.get("WANDB_MODE")
     seen = _sdk.wandb_setup.singleton()._settings_environ or {}
     if seen.get("WANDB_MODE") == variable:

@@ -97,7 +97,7 @@ class RunDiscovery:
 def broadcast(value: object, rank: Rank) -> Any:
     """Return rank 0's value on every rank, or None if it does not come. Every rank calls it as a stage begins."""
     if thread_rank():
-        # Unlike Lightning's broadcast, this pads data of unequal length. It also makes this host's folder ready to read.
+        # Unlike Lightning's broadcast, this pads data of unequal length. After it, this host's folder is ready too.
         data = _serialize(value) if rank.global_rank == 0 else b""
         return _deserialize(sys.modules["torch_xla.core.xla_model"].rendezvous("lightning_wandb_xla", data)[0])
     if not in_process_group():

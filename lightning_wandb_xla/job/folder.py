@@ -52,7 +52,7 @@ class SharedFolder:
 
     def move(self, path: str) -> None:
         """Use another folder from now on."""
-        self.path = Path(path)
+        self.path = self._wanted = Path(path)
         self._written: dict[str, str] = {}
         self._may_create = False
         self._refuse_anothers()
@@ -126,7 +126,7 @@ class SharedFolder:
         return self._may_create
 
     def _refuse_anothers(self) -> None:
-        """Stay out of a top folder that another user owns. Its name can be guessed, and we would believe their files."""
+        """Stay out of a top folder that another user owns. Its name can be guessed, and we would trust their files."""
         top = self.path.parent
         if top.name.startswith(_ROOT) and os.path.lexists(top) and top.lstat().st_uid != os.getuid():
             self._warn(PermissionError("it belongs to another user"))
@@ -134,7 +134,7 @@ class SharedFolder:
 
     def _warn(self, error: OSError) -> None:
         process_warnings.warn_once(
-            self.path.name,
-            f"Cannot write to {self.path.parent} ({error}), so the run may miss other processes' failures and per_core"
+            self._wanted,
+            f"Cannot write to {self._wanted.parent} ({error}), so the run may miss other processes' failures and per_core"
             " values. Free some space there, or set TMPDIR to another folder.",
         )

@@ -28,6 +28,8 @@ class Job:
         self.mirror = StoreMirror(self.folder, warnings)
         self._own: dict[str, RankStatus] = {}
         self._lock = threads.new_lock()
+        #: A roll call keeps its key in the store, though a stage may begin between the answer and the question.
+        self._roll_call_keys: dict[int, str] = {}
 
     # Statuses
 
@@ -41,7 +43,7 @@ class Job:
             status = self._own[_file_of(rank)] = self.own_status(rank)._replace(**changes)  # type: ignore[arg-type]
             self.folder.write(_file_of(rank), status)
 
-    def set_fact(self, rank: Rank, name: str, value: object) -> None:
+    def set_fact(self, rank: Rank | None, name: str, value: object) -> None:
         """Put a plugin's plain data into the rank's status. Rank 0 hears of another host's at the next tick or two."""
         with self._lock:
             self.update(rank, facts={**self.own_status(rank).facts, name: value})
@@ -82,8 +84,8 @@ class Job:
         deaths = [one for one in before if one.kind == outcome.DEATH]
         new = [one._replace(at=time.monotonic()) for one in (*deaths, cause)]
         if self.mirror.reaches(rank):
-            # This comes first, so that the run never shows an echo whose cause is known. A death is told only if nothing
-            # came before it, since it may be the doing of whoever stops the job.
+            # This comes first, so that the run never shows an echo whose cause is known. A death is told only if
+            # nothing came before it, since it may be the doing of whoever stops the job.
             self.mirror.add_causes(self.own_status(rank), [*(one for one in deaths if one is before[0]), cause])
         if cause.kind != outcome.UNWINDING:
             self.update(rank, causes=(*earlier, *new))
@@ -148,7 +150,7 @@ class Job:
     def _roll_call(self, name: str, value: object) -> str:
         rank, checksum = thread_rank(), zlib.crc32(ascii((name, value)).encode())
         if rank is None:
-            return store_key(f"{self.mirror.stage}/did-{checksum}")
+            return self._roll_call_keys.setdefault(checksum, store_key(f"{self.mirror.stage}/did-{checksum}"))
         return f"did-{process.launch_number(rank.local_rank)}-{checksum}"
 
 

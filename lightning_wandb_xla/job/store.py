@@ -9,7 +9,7 @@ import os
 import sys
 import time
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning_wandb_xla.job import outcome
 from lightning_wandb_xla.job.folder import SharedFolder
@@ -19,9 +19,6 @@ from lightning_wandb_xla.rank import Rank, in_process_group
 from lightning_wandb_xla.util import threads
 from lightning_wandb_xla.util.log import WarningCache
 from lightning_wandb_xla.util.timeouts import timeouts
-
-if TYPE_CHECKING:
-    from torch.distributed import Store
 
 #: Of each kind of cause, only the first few ranks' are read.
 MOST_OF_A_KIND = 4
@@ -68,7 +65,7 @@ class StoreMirror:
     def begin_stage(self, stage: str) -> None:
         """Use the keys of another stage. The store outlives a stage, and its failure does not."""
         self.stage = stage
-        self._store: Store | None = None
+        self._store: object = None
         self._own_causes: list[Cause] = []
         self._sent: RankStatus | None = None
         self._indexed: list[str] = []
@@ -141,7 +138,7 @@ class StoreMirror:
                     f"The process group's store has gone ({reason}), so the main run no longer hears of other hosts.",
                 )
 
-    def _send(self, store: "Store", index: str, global_rank: int, status: RankStatus) -> None:
+    def _send(self, store: Any, index: str, global_rank: int, status: RankStatus) -> None:
         status = status._replace(pid=0, causes=tuple(self._own_causes))
         kinds = [cause.kind for cause in status.causes] + ["facts"] * bool(status.facts)
         if kinds and status != self._sent:
@@ -152,7 +149,7 @@ class StoreMirror:
                 store.append(index, f"{global_rank}:{kind}\n")
                 self._indexed.append(kind)
 
-    def _read(self, store: "Store", index: str, stage: str, with_facts: bool) -> None:
+    def _read(self, store: Any, index: str, stage: str, with_facts: bool) -> None:
         if not store.check([index]):
             return
         counts: collections.Counter[str] = collections.Counter()

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from lightning_wandb_xla.client import arguments, opening
+from lightning_wandb_xla.rank import SINGLE_RANK
 from lightning_wandb_xla.session.registry import registry
 from lightning_wandb_xla.util import threads
 from lightning_wandb_xla.util.log import warn
@@ -58,12 +59,15 @@ def _refuse(session: "Session", name: str, why: str) -> None:
 
 
 def download(
-    stock: Callable[[], str], name: str, root: "str | os.PathLike[str] | None", type: str | None, is_used: bool | None
+    stock: Callable[[], str | None],
+    name: str,
+    root: "str | os.PathLike[str] | None",
+    type: str | None,
+    is_used: bool | None,
 ) -> str | None:
     """Do ``download_artifact`` for the caller. The ranks of the writer's host take turns, and share the result."""
     session = registry.current()
-    rank = session and session.rank()
-    if session is None or rank is None or rank.world_size == 1:
+    if session is None or (session.rank() or SINGLE_RANK).world_size == 1:
         return stock()
     run, folder = session.live_run(create=True), session.job.folder
     artifact: Artifact | None = None

@@ -70,7 +70,8 @@ def _answer(name: str, wandbs_own: object) -> object:
 @patches.wrap("wandb", "sdk.lib.module:unset_globals", why="The end of another run would hide the logger's.")
 def _unset_globals(original: Callable[[], None]) -> None:
     wandb_globals.restore_globals()
-    original()
+    if wandb_globals.own_run() is not None:  # else it is ending one of ours, and its placeholders are back
+        original()
     _set_globals()
 
 

@@ -16,11 +16,12 @@ Handle = Journal = Watch = Recorder = Fields
 
 
 def arrive(cls: type, key: str, init: dict[str, object], handle: Fields | None, state: dict[str, Any]) -> Session:
-    info = metadata = None
+    info: object = None
+    metadata: object = None
     if handle is not None:
         fields = vars(handle)
         info = {name: fields[name] for name in RunInfo._fields}
-        metadata = {"tags": [], "notes": None} | {name: fields[name] for name in ("name", "config", "locked")}
+        metadata = {name: fields[name] for name in ("name", "config", "locked")} | {"tags": [], "notes": None}
     return stored.restore(
         {
             "version": 1,

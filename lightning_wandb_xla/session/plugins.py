@@ -46,7 +46,7 @@ class Plugin:
     script's exception is not raised inside a hook's context: ``session.job`` has it by the time the context ends.
     """
 
-    #: Whether a forked child goes on with this very object. If not, it makes a new one, and no hook of the old one runs.
+    #: Whether a forked child goes on with this very object. If not, it makes a new one, and calls the old no more.
     survives_fork = False
 
     def __init__(self, session: "Session") -> None:

@@ -398,6 +398,8 @@ class Session:
             rank = self.rank() or SINGLE_RANK
             self.plugins.each(lambda plugin: plugin.on_row(row, rank))
         self.recorder.record(row, client, on_every_rank)
+        if row.record_next:
+            row.record_next()
 
     def read_media(self, key: str, value: object) -> object:
         """Return the value with its XLA tensors on the host, or None if the caller has no use for it."""
@@ -488,7 +490,7 @@ class Session:
                 self.job.add_cause(rank, failures.cause_of(rank, error))
 
     def leave(self, error: BaseException | None) -> None:
-        """Note the caller's failure, if any, and hand over its rows. Raise only if its last graph fails on the device."""
+        """Note the caller's failure, if any, and hand over its rows. Raise only an error of its last graph."""
         rank = self.rank()
         try:
             # A forked helper's failure is not the job's.

@@ -277,7 +277,8 @@ class _Announcement(NamedTuple):
 def start_work(session: Session) -> None:
     """Begin to work as a rank, with no word to the other ranks."""
     for other in registry.active:
-        if other is not session and not other.stages:
+        is_other_threads = thread_rank() is None and registry.is_chosen(other)  # a trial with a loop of its own
+        if other is not session and not other.stages and not is_other_threads:
             other.plugins.stop_rank(thread_key())
     if session.is_active:
         session.plugins.start_rank(session.rank() or SINGLE_RANK)

@@ -34,9 +34,9 @@ class RunCall(NamedTuple):
 
     def make(self, run: Run) -> object:
         if self.name == "config":
-            return run.config.update(*self.args, allow_val_change=True)
+            return run.config.update(self.args[0], allow_val_change=True)
         if self.name == "setattr":
-            return setattr(run, *self.args)
+            return setattr(run, *self.args)  # type: ignore[func-returns-value]
         method = run.summary.update if self.name == "summary" else getattr(run, self.name)
         return method(*self.args, **self.kwargs)
 
@@ -125,10 +125,10 @@ class StandIn:
     def log(self, data: Mapping[str, object], step: SupportsIndex | None = None, commit: bool | None = None) -> None:
         self._session.log(Row.of_user(data, step, commit))
 
-    def watch(self, *args: object, **kwargs: object) -> None:
+    def watch(self, *args: Any, **kwargs: Any) -> None:
         self._session.watches().watch(*args, **kwargs)
 
-    def unwatch(self, models: object = None) -> None:
+    def unwatch(self, models: Any = None) -> None:
         self._session.watches().unwatch(models)
 
     def finish(self, exit_code: int | None = None, quiet: bool | None = None) -> None:

@@ -27,7 +27,7 @@ LARGE_ARGUMENTS = ("config", "notes")
 ranks.on_thread_start.append(stage.start_thread)
 
 
-def _reduce(session: Session) -> tuple[object, ...]:
+def _reduce(session: Session) -> tuple[Any, ...]:
     lifecycle, info = session.lifecycle, session.info
     init, metadata = session.init, lifecycle.metadata()
     if info is not None:

@@ -1,4 +1,4 @@
-"""Hides credentials in text. It is applied where text leaves us: to wandb, the shared folder, a pickle or a run's file."""
+"""Hides credentials in text. It is used where text leaves us: to wandb, the shared folder, a pickle or a file."""
 
 import functools
 import operator

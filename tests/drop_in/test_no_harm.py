@@ -66,11 +66,11 @@ class Unprintable(Exception):
         raise RuntimeError("no text")
 
 
-@pytest.mark.parametrize("error", [MemoryError("mine"), Unprintable()], ids=["folder gone", "unprintable"])
+@pytest.mark.parametrize("error", [MemoryError("mine"), Unprintable()], ids=["file blocked", "unprintable"])
 @pytest.mark.swallows
 def test_a_failure_that_cannot_be_reported_is_still_the_users(here, error):
     def fail(*args):
-        shutil.rmtree(logger.experiment.dir)
+        Path(logger.experiment.dir, "failure.txt").mkdir()
         raise error
 
     logger = XlaSafeWandbLogger()

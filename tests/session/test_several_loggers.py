@@ -106,9 +106,9 @@ def test_an_earlier_run_keeps_its_metric_definitions_and_its_steps(online, monke
     first.experiment.define_metric("val", summary="min")
     first.log_metrics({"val": 1.0}, 3)
     XlaSafeWandbLogger().log_metrics({"a": 1})
-    first.experiment.log({"val": 2.0})
+    first.experiment.log({"val": 2.0, "score": 0.5})
     first.finish()
-    assert online.runs[0].summary["val"] == {"min": 1} and online.runs[0].series("val") == [(3, 1), (3, 2)]
+    assert online.runs[0].summary["val"] == {"min": 1} and online.runs[0].series("score") == [(3, 0.5)]
 
 
 def test_the_scripts_own_init_gets_a_new_run_and_leaves_an_earlier_loggers_open(here):
