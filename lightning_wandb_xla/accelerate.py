@@ -14,9 +14,11 @@ from lightning_wandb_xla.client import arguments
 from lightning_wandb_xla.client.arguments import InitArguments
 from lightning_wandb_xla.client.rows import Row
 from lightning_wandb_xla.rank import process_rank, thread_rank
-from lightning_wandb_xla.session import options, stage
+from lightning_wandb_xla.session import options
 from lightning_wandb_xla.session.holder import SessionHolder
+from lightning_wandb_xla.session.join import join, start_work
 from lightning_wandb_xla.session.options import LoggerOptions
+from lightning_wandb_xla.session.start import start_session
 from lightning_wandb_xla.util import patch
 
 if TYPE_CHECKING:
@@ -53,7 +55,7 @@ class XlaSafeWandbTracker(SessionHolder, GeneralTracker):
         options.validate(eager=eager, stall_timeout=stall_timeout, health=health)
         own = LoggerOptions(axis=False, stall_timeout=stall_timeout, health=health)
         init = arguments.validate({"project": project, **kwargs})
-        self._hold(stage.start_session(init, own, eager and project is not None, log_in=eager))
+        self._hold(start_session(init, own, eager and project is not None, log_in=eager))
         self._patch_accelerate()
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -76,13 +78,13 @@ class XlaSafeWandbTracker(SessionHolder, GeneralTracker):
         # A script may call this on its main process alone, which the store allows and an XLA collective does not.
         rank = process_rank()
         if rank and thread_rank() is None and (session.options.health or session.options.stall_timeout):
-            stage.join([session], rank)
+            join([session], rank)
         else:
             self._start_work()
 
     def _start_work(self) -> None:
         self._session.publish()  # a process group may be younger than the run
-        stage.start_work(self._session)
+        start_work(self._session)
 
     @property
     def tracker(self) -> Any:

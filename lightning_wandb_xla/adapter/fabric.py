@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from lightning_wandb_xla.adapter import resume, trainer
 from lightning_wandb_xla.rank import strategy_rank
-from lightning_wandb_xla.session import stage
 from lightning_wandb_xla.session.holder import sessions_of
+from lightning_wandb_xla.session.join import join, start_work
 from lightning_wandb_xla.util.patch import FABRICS, Patches
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def _run_rank(fabric: "Fabric", function: Callable[..., object], /, *args: objec
     try:
         sessions = sessions_of(_candidates(fabric))
         with trainer.as_rank(sessions):
-            trainer.join(sessions, fabric.strategy)
+            trainer.join_as_rank(sessions, fabric.strategy)
             return function(*args, **kwargs)
     finally:
         _thread.arguments = outer
@@ -58,11 +58,11 @@ def after_setup(fabric: "Fabric", module: nn.Module) -> None:
     sessions = sessions_of(fabric.loggers)
     trainer.defer_reads(sessions)
     if fabric.world_size == 1:
-        stage.join(sessions, strategy_rank(fabric.strategy))
+        join(sessions, strategy_rank(fabric.strategy))
     else:  # `launch()` has joined already. But without a function it has also ended its stage.
         for session in sessions:
             session.enter()
-            stage.start_work(session)
+            start_work(session)
     for logger in trainer.our_loggers(_candidates(fabric)):
         if logger._watch_model:
             logger._session.watches().add_on_every_rank(module, logger._watch_model, logger._watch_log_freq)

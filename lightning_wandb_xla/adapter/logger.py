@@ -20,12 +20,13 @@ from lightning_wandb_xla.client.rows import STEP_KEY, Row
 from lightning_wandb_xla.client.run import Run
 from lightning_wandb_xla.job import folder
 from lightning_wandb_xla.job.discovery import LoggerId
-from lightning_wandb_xla.session import artifacts, options, stage, stored
+from lightning_wandb_xla.session import artifacts, options, stored
 from lightning_wandb_xla.session.holder import SessionHolder
 from lightning_wandb_xla.session.options import LoggerOptions
 from lightning_wandb_xla.session.role import Role
 from lightning_wandb_xla.session.session import Session
 from lightning_wandb_xla.session.stand_in import StandIn
+from lightning_wandb_xla.session.start import start_session
 from lightning_wandb_xla.util import nested, xla
 from lightning_wandb_xla.util.log import warn
 from lightning_wandb_xla.util.torch import not_compiled
@@ -196,7 +197,7 @@ class LoggerMixin(SessionHolder, _Stock):
         if self._offline:
             init.setdefault("mode", "offline")
         self._followed = arguments.snapshot(self._wandb_init)
-        self._hold(stage.start_session(init, own, eager, run))
+        self._hold(start_session(init, own, eager, run))
         _factories.turn_on()
         self._patch_lightning()
 

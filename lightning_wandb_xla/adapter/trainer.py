@@ -11,6 +11,7 @@ from lightning_wandb_xla.adapter import resume
 from lightning_wandb_xla.rank import strategy_rank, thread_rank
 from lightning_wandb_xla.session import shutdown, stage
 from lightning_wandb_xla.session.holder import is_ours, sessions_of
+from lightning_wandb_xla.session.join import join
 from lightning_wandb_xla.session.plugins import Workers
 from lightning_wandb_xla.session.session import Session
 from lightning_wandb_xla.util import xla
@@ -64,10 +65,10 @@ def as_rank(sessions: list[Session], trainer: "Trainer | None" = None) -> Iterat
         yield
 
 
-def join(sessions: list[Session], strategy: object) -> None:
+def join_as_rank(sessions: list[Session], strategy: object) -> None:
     bind_thread()
     defer_reads(sessions)
-    stage.join(sessions, strategy_rank(strategy))
+    join(sessions, strategy_rank(strategy))
 
 
 def bind_thread() -> None:
@@ -137,7 +138,7 @@ def _prepare_data(original: Callable[..., None], connector: "_DataConnector") ->
     trainer = connector.trainer
     sessions = sessions_of(trainer.loggers)
     if sessions:
-        join(sessions, trainer.strategy)
+        join_as_rank(sessions, trainer.strategy)
     for session in sessions:
         if "SLURM_JOB_ID" in os.environ:
             _slurm_patches.apply_while_alive(session)

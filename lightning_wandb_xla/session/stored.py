@@ -12,7 +12,7 @@ from lightning_wandb_xla import rank as ranks
 from lightning_wandb_xla.client import arguments
 from lightning_wandb_xla.job import folder
 from lightning_wandb_xla.job.run_info import RunInfo, RunMetadata
-from lightning_wandb_xla.session import stage
+from lightning_wandb_xla.session import join, stage
 from lightning_wandb_xla.session.options import LoggerOptions
 from lightning_wandb_xla.session.registry import registry
 from lightning_wandb_xla.session.role import Writer
@@ -24,7 +24,7 @@ VERSION = 2
 #: Once the run exists, other processes get these arguments of ``wandb.init`` from the shared folder.
 LARGE_ARGUMENTS = ("config", "notes")
 
-ranks.on_thread_start.append(stage.start_thread)
+ranks.on_thread_start.append(join.start_thread)
 
 
 def _reduce(session: Session) -> tuple[Any, ...]:

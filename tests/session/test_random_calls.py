@@ -14,6 +14,7 @@ from lightning_wandb_xla.client import run as wandb_run
 from lightning_wandb_xla.client import sender
 from lightning_wandb_xla.rank import SINGLE_RANK
 from lightning_wandb_xla.session import stage
+from lightning_wandb_xla.session.join import join
 from lightning_wandb_xla.testing import read_run, reader
 from lightning_wandb_xla.util.timeouts import timeouts
 
@@ -50,7 +51,7 @@ def test_every_sequence_of_calls_gives_one_run_and_accounts_for_each_row(here, m
         nonlocal has_failed
         has_failed = error is not None
         with contextlib.suppress(KeyError), stage.launch([session], None, True), stage.as_rank([session]):
-            stage.join([session], SINGLE_RANK)
+            join([session], SINGLE_RANK)
             row()
             if error:
                 raise error
