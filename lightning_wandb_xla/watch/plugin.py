@@ -32,7 +32,7 @@ class Watches(Plugin):
 
     def __init__(self, session: "Session") -> None:
         super().__init__(session)
-        #: Also those that have stopped, since a later model must not take their keys.
+        #: It keeps those that have stopped too, since a later model must not take their keys.
         self._watchers: list[Watcher] = []
 
     def _visible(self) -> list[Watcher]:

@@ -42,7 +42,7 @@ class Settings(NamedTuple):
     log_graph: bool
     #: Counts the logger's models.
     index: int  # type: ignore[assignment]  # it hides a method of tuple's
-    #: Whether every XLA rank watches. None until the first step has shown it.
+    #: Whether every XLA rank is known to watch. None if only a roll call can tell.
     everywhere: bool | None
     #: Whether ``watch_model`` has asked for it, and so on every host.
     is_from_option: bool = False
@@ -79,7 +79,7 @@ class Watcher(loop.LoopListener):
         self._roll_call = f"watch {number} {settings[:2]}"
         #: Gives the x-axis. Without it, our values join the next row that is logged.
         self._trainer: Callable[[], Trainer | None] = lambda: None
-        #: For each optimizer that has begun a step, the number of its next, or 0 if it does not train the model.
+        #: For each optimizer that has begun a step, the number of its next, or 0 if it cannot be the model's.
         self._next_step: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
     @property
@@ -165,8 +165,7 @@ class Watcher(loop.LoopListener):
         if not kinds and self._next_step[optimizer] > 2:  # the first step settles which ranks watch
             return
         measurer, self._measurer = self._measurer or self._make_measurer(optimizer), None
-        if not measurer.held:
-            self._next_step[optimizer] = 0
+        if not measurer.held:  # its DTensors are another model's, or the step had no backward pass
             return
         self.held_names = self.held_names.union(measurer.held)
         report = measurer.report

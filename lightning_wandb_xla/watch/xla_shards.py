@@ -51,7 +51,7 @@ def name_before_fsdp(name: str) -> str:
     >>> name_before_fsdp("_fsdp_wrapped_module.head._fsdp_shard_FSDP_SHARD_SEPARATOR_bias")
     'head.bias'
     """
-    return re.sub(r"_(fsdp_shard|fsdp_wrapped_module|fpw_module)\.", "", name.replace("_FSDP_SHARD_SEPARATOR_", "."))
+    return re.sub(r"\b_(fsdp_shard|fsdp_wrapped_module|fpw_module)\.", "", name.replace("_FSDP_SHARD_SEPARATOR_", "."))
 
 
 def find_fsdp_shards(model: Any) -> dict[Tensor, Shard]:

@@ -171,6 +171,15 @@ def test_ddp_and_sharded_parameters(tmp_path, setup):
     assert job.output.count("watch() cannot see sharded parameters such as 'sharded.weight'") == 1
 
 
+@pytest.mark.xla
+@pytest.mark.slow
+def test_a_writer_that_watches_alone_keeps_nothing_alive_until_its_row_is_read(tmp_path):
+    job = Job(tmp_path, "watched_by_one_core.py", layout="2x1").wait()
+    assert [note["alive"] for note in job.notes("dropped")] == [[False] * 3] * 2
+    assert job.run().series("gradients_norm/weight") == [(0, pytest.approx(4))]
+    assert len(job.run().series("parameters_norm/weight")) == 2 and "cleared or changed" in job.warnings[0]
+
+
 @pytest.mark.parametrize("together", [True, False], ids=["setup", "setup_module"])
 def test_watch_model_under_fabric(here, together):
     with XlaSafeWandbLogger(watch_model="gradients", watch_log_freq=2) as logger:

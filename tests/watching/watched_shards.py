@@ -43,11 +43,12 @@ def whole(tensor):
 
 
 def train_by_closure(fabric, model):
-    """As the Trainer does, whose sanity check leaves gathered parameters in the model as the first step begins."""
+    """As the Trainer does. Its sanity check leaves gathered parameters in the model, and the first batch is skipped."""
     optimizer = torch.optim.SGD(sharded(model, "fsdp").parameters(), lr=0.01, foreach=False)
     with torch.no_grad():
         model(common.X)
-    for step in range(STEPS):
+    optimizer.step(lambda: None)
+    for step in range(1, STEPS):
         optimizer.step(lambda: model(common.X).square().mean().backward())
         fabric.log("tag", 100.0 * step, step)
 
