@@ -63,6 +63,6 @@ def of_other_hosts(job: Job) -> list[Heartbeat]:
     ]
 
 
-def facts(job: Job, name: str) -> list[str]:
-    """Return this fact of each of this host's processes and ranks that has it."""
-    return [status.facts[name] for status in job.local_statuses() if status.facts.get(name)]
+def arrivals(job: Job) -> list[str]:
+    """Return what this host's processes that wait in ``init_process_group`` have counted."""
+    return [status.facts[ARRIVALS] for status in job.local_statuses() if status.facts.get(ARRIVALS)]

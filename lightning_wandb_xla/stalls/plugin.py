@@ -8,6 +8,8 @@ last rank has stopped, no heartbeat or signal handler of ours is left.
 
 import contextlib
 import fcntl
+import functools
+import json
 import math
 import os
 import subprocess
@@ -26,7 +28,7 @@ from lightning_wandb_xla.rank import Rank
 from lightning_wandb_xla.session.plugins import Plugin, Workers
 from lightning_wandb_xla.stalls import heartbeat, stacks, startup, watchdog
 from lightning_wandb_xla.stalls.progress import HeartbeatWriter
-from lightning_wandb_xla.util import frames, threads
+from lightning_wandb_xla.util import frames, redact, threads
 from lightning_wandb_xla.util.timeouts import timeouts
 
 if TYPE_CHECKING:
@@ -34,13 +36,14 @@ if TYPE_CHECKING:
 
 
 class Stalls(Plugin):
+    _arrivals: list[str] | None = None
+    _watchdog: subprocess.Popen[bytes] | None = None
+
     def __init__(self, session: "Session") -> None:
         super().__init__(session)
         self._job = session.job
         #: By thread. That of a stage's start is replaced once the thread is a rank.
         self._writers: dict[int, HeartbeatWriter] = {}
-        self._arrivals: list[str] = []
-        self._watchdog: subprocess.Popen[bytes] | None = None
         self._lock = threads.new_lock()
         if session.options.stall_timeout:
             startup.patches.apply(self)
@@ -88,11 +91,11 @@ class Stalls(Plugin):
                 elif job.mirror.reaches(writer.rank) and not job.main_run.is_on_this_host():
                     self._push(writer.rank, heartbeat.PROGRESS, writer.progress())
                 if has_paused or (writer.rank and timeout < math.inf):
-                    self._keep_watchdog_running()
+                    self._keep_watchdog_running(timeout)
 
     def _follow_start(self, thread: int, writer: HeartbeatWriter) -> None:
         """Each new count of arrivals is progress, until a rank of this host has begun."""
-        before, self._arrivals = self._arrivals, heartbeat.facts(self._job, heartbeat.ARRIVALS)
+        before, self._arrivals = self._arrivals, heartbeat.arrivals(self._job)
         if before != self._arrivals:
             writer.on_progress()
         if any(beat.rank >= 0 for beat in heartbeat.read(self._job.folder.path)):
@@ -102,27 +105,26 @@ class Stalls(Plugin):
         if self._job.own_status(rank).facts.get(name) != value:
             self._job.set_fact(rank, name, value)
 
-    def _keep_watchdog_running(self) -> None:
+    def _keep_watchdog_running(self, timeout: float) -> None:
         """Start the watchdog's process if this host has none. It holds a lock until it exits."""
-        session, folder = self.session, self._job.folder
+        folder, init = self._job.folder.path, self.session.init
         if self._watchdog and self._watchdog.poll():
             raise RuntimeError(f"the watchdog's process has exited with {self._watchdog.returncode}")
-        with contextlib.suppress(BlockingIOError, FileNotFoundError), (folder.path / "watchdog-lock").open("a") as lock:
+        with contextlib.suppress(BlockingIOError, FileNotFoundError), (folder / "watchdog-lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            init = arguments.strip_secrets(
-                {name: session.init[name] for name in session.init.keys() & opening.SHARED_WITH_HOST_RUN}
-            )
-            init["settings"] = arguments.given_settings(init)
-            folder.write(watchdog.PLAN, [session.options.stall_timeout, session.key, init])
             self._watchdog = subprocess.Popen(
-                [sys.executable, "-m", watchdog.__name__, folder.path],
+                [sys.executable, "-m", watchdog.__name__],
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path)), "WANDB_SILENT": "true"},
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[lock.fileno()],
                 start_new_session=True,  # so that it does not get the job's Ctrl-C
             )
-            threads.start_task(self._watchdog.wait)  # or it would be left as a zombie
+            shared = {name: init[name] for name in init.keys() & opening.SHARED_WITH_HOST_RUN}
+            shared["settings"] = arguments.given_settings(init)
+            # Through a pipe, since it has credentials. The thread then waits, or the process would be left as a zombie.
+            plan = json.dumps([folder, timeout, shared, redact.known_secrets()], default=str)
+            threads.start_task(functools.partial(self._watchdog.communicate, f"{plan}\n".encode()))
 
     def on_finish(self, client: RunClient | None) -> None:
         startup.patches.release(self)

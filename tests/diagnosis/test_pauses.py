@@ -14,8 +14,8 @@ class Host:
     """Two cores that pause at one line of ``train.py``."""
 
     def __init__(self):
-        self.now, self.line, self.file, self.said = 100, 1, "/me/train.py", []
-        self.pauses = Pauses(TIMEOUT, self.ask, self.said.append)
+        self.now, self.line, self.file = 100, 1, "/me/train.py"
+        self.pauses = Pauses(TIMEOUT, self.ask)
 
     def ask(self, beats):
         return [RankLocation(beat.rank, 0, 0, (Frame(self.file, self.line, "main"),)) for beat in beats]
@@ -53,9 +53,11 @@ def test_the_time_of_a_compile_does_not_count(host):
     assert host.pause(30, compiles_for=25) == [] and host.pause(60, compiles_for=25) == [36]
 
 
-def test_a_compile_of_torchs_is_mentioned_once_and_is_no_stall(host):
+def test_a_compile_of_torchs_is_mentioned_once_and_is_no_stall(host, capsys):
     host.file = "/lib/site-packages/torch/_inductor/codecache.py"
-    assert host.pause(99) == [] and len(host.said) == 1 and host.said[0].startswith("cores 0, 1 are compiling")
+    assert host.pause(99) == []
+    (said,) = capsys.readouterr().err.splitlines()
+    assert said.startswith("lightning_wandb_xla: cores 0, 1 are compiling")
 
 
 def test_the_time_of_a_suspension_does_not_count(host):

@@ -155,18 +155,19 @@ def test_ranks_that_all_find_no_one_make_no_progress(tmp_path):
     job.kill()
 
 
-def test_the_watchdog_is_small_and_never_imports_torch(here, capfd):
+def test_the_watchdog_is_small_has_no_torch_and_hides_the_key(here, capfd):
     def loaded_and_size():
         (found,) = [one for one in psutil.Process().children() if watchdog.__name__ in one.cmdline()]
         return "".join(one.path for one in found.memory_maps()), found.memory_info().rss >> 20
 
     def stall(*args):
         folder = session_of(logger).job.folder
-        until(lambda: folder.read("stalls") and not folder.read(watchdog.BUSY))
+        until(lambda: folder.read("stalls") and not folder.read(watchdog.BUSY))  # abc123abc123abc123abc123
+        assert "<hidden>" in folder.read("stalls")[0]
         seen.append(loaded_and_size())
 
     seen = []
-    with XlaSafeWandbLogger(stall_timeout=0.5) as logger:
+    with XlaSafeWandbLogger(stall_timeout=0.5, settings={"api_key": "abc123" * 4}) as logger:
         common.trainer(logger, callbacks=[LambdaCallback(on_train_start=stall)]).fit(common.Regression())
     ((libraries, megabytes),) = seen
     assert "pydantic_core" in libraries and "torch" not in libraries and megabytes < 200  # the first is wandb's
