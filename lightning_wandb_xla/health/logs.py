@@ -21,7 +21,7 @@ _lock = threads.new_lock()
 
 class KeepLogs(Plugin):
     #: When the logs were last saved, and how many failures the job had then.
-    _saved_at, _failures = 0.0, 0
+    _saved_at = _failures = 0.0
 
     @contextlib.contextmanager
     def on_rank(self, rank: Rank) -> Iterator[None]:

@@ -22,9 +22,8 @@ class StepMetrics(loop.StepTimer):
     steps = _steps_at_row = _steps_at_reads = 0
     #: XLA's counters: the compiles at the start, and the others as last read.
     _compiles = _fallbacks = _reads = 0
-    #: Since the last row.
-    _new_fallbacks = _new_data_wait = 0.0
-    _next_slow_reading = 0.0
+    #: Two sums since the last row, and a time by ``time.monotonic``.
+    _new_fallbacks = _new_data_wait = _next_slow_reading = 0.0
 
     def __init__(self, job: Job, rank: Rank) -> None:
         self._job, self._rank = job, rank

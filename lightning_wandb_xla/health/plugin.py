@@ -99,7 +99,7 @@ class Health(Plugin):
         unsynced = {key: value for key, value in (row.own or {}).items() if value is not row.data.get(key)}
         row.on_read = lambda values: check({key: values[key] for key in values if key not in unsynced})
         if unsynced:
-            session.recorder.record(Row(unsynced.copy(), on_read=check), None)
+            session.recorder.record(Row(unsynced, on_read=check), None)
         values = session.writes_for_host(rank) and metrics.take()
         if values and rank.global_rank == 0:  # a row of ours would renumber each later one
             row.data |= values | row.data

@@ -68,7 +68,7 @@ class WeightSampler:
         def note(values: list[Tensor] | None) -> None:
             _, _, earlier = self._sums[name] or (place, shapes, [])
             # The first check tells the cause, and another rank may be one check behind.
-            checks = [*earlier[:1], *earlier[-1:], (steps, list(map(_sum, values or ())))]
+            checks = [*earlier[:1], *earlier[1:][-1:], (steps, list(map(_sum, values or ())))]
             self._sums[name] = (place, shapes, checks)
             self._job.set_fact(self._rank, WEIGHTS, self._sums.copy())
             if self._job.host_run.info():  # this is not rank 0's host, which would get them again with each step

@@ -3,6 +3,7 @@
 Guaranteed: each call is passed on as it came, and no tensor is kept, read or computed. So no graph changes.
 """
 
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -49,11 +50,13 @@ class Trace(TorchFunctionMode):
     """Records from its construction until ``stop``, in that thread. It follows these ``counters`` of XLA's."""
 
     def __init__(self, counters: list[str]) -> None:
-        self._counters, self._is_on = counters, True
+        self._counters = counters
+        #: The process in which it records. It is 0 once it has stopped.
+        self.pid = os.getpid()
         self._calls: list[Call] = []
         self._stacks: dict[Stack, Stack] = {}
         self._first_batch: int | None = None
-        replace_trace(self)
+        _change_modes(self)
 
     def note_batch(self) -> None:
         if self._first_batch is None:
@@ -64,8 +67,8 @@ class Trace(TorchFunctionMode):
 
         A trace runs from one optimizer's step to the next, and so begins with what is left to do for the last batch.
         """
-        self._is_on = False  # in case another thread ends the run
-        replace_trace()
+        self.pid = 0
+        _change_modes()
         if self._first_batch is None:
             self._calls.sort(key=lambda call: not call.is_input)
         first = self._first_batch or 0
@@ -82,7 +85,7 @@ class Trace(TorchFunctionMode):
         kwargs: dict[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or not self._is_on or len(self._calls) >= MOST_CALLS:
+        if torch.compiler.is_compiling() or not self.pid or len(self._calls) >= MOST_CALLS:
             return function(*args, **kwargs)
         before = {name: counters.count(name) for name in self._counters}
         result = function(*args, **kwargs)
@@ -129,15 +132,15 @@ def _as_text(value: object) -> str:
     return repr(value) if is_plain else type(value).__name__
 
 
-def replace_trace(*new: TorchFunctionMode) -> None:
-    """Take any trace out of the calling thread's ``TorchFunctionMode`` objects, and put a new one outside the script's.
+def _change_modes(*new: Trace) -> None:
+    """Put a new trace outside the calling thread's other ``TorchFunctionMode`` objects, and drop those that are over.
 
     A ``with`` block would not do, since it must end inside the script's own. torch needs its default device outermost.
     """
     modes = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
     for mode in sorted([*new, *modes[::-1]], key=lambda mode: type(mode).__name__ != "DeviceContext"):
-        if mode in new or not isinstance(mode, Trace):
+        if not isinstance(mode, Trace) or mode.pid == os.getpid():
             torch.overrides._push_mode(mode)
 
 
-threads.in_forked_child(replace_trace)
+threads.in_forked_child(_change_modes)

@@ -34,10 +34,12 @@ def test_torch_still_counts_the_frames_that_it_has_compiled():
 
 def test_a_mode_can_still_be_slipped_in_below_the_scripts_own():
     with torch.overrides.BaseTorchFunctionMode():
-        ours = trace.Trace([])
-    seen = torch.overrides._get_current_function_mode_stack()
-    ours.stop()
-    assert (seen, torch.overrides._get_current_function_mode_stack()) == ([ours], [])
+        first, second = trace.Trace([]), trace.Trace([])  # as of `emulate --diagnose` and of a logger
+    seen = []
+    for ours in (first, second):
+        seen.append(torch.overrides._get_current_function_mode_stack())
+        ours.stop()
+    assert (seen, torch.overrides._get_current_function_mode_stack()) == ([[second, first], [second]], [])
 
 
 @pytest.mark.parametrize("hook", ["on_fit_start", "on_train_start", "on_save_checkpoint"])
