@@ -18,6 +18,7 @@ from lightning_wandb_xla.session import options
 from lightning_wandb_xla.session.holder import SessionHolder
 from lightning_wandb_xla.session.join import join, start_work
 from lightning_wandb_xla.session.options import LoggerOptions
+from lightning_wandb_xla.session.session import Session
 from lightning_wandb_xla.session.start import start_session
 from lightning_wandb_xla.util import patch
 
@@ -56,16 +57,12 @@ class XlaSafeWandbTracker(SessionHolder, GeneralTracker):
         own = LoggerOptions(axis=False, stall_timeout=stall_timeout, health=health)
         init = arguments.validate({"project": project, **kwargs})
         self._hold(start_session(init, own, eager and project is not None, log_in=eager))
-        self._patch_accelerate()
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        super().__setstate__(state)
-        self._patch_accelerate()
-
-    def _patch_accelerate(self) -> None:
-        _patches.apply_while_alive(self._session)
+    def _hold(self, session: Session) -> None:
+        super()._hold(session)
+        _patches.apply_while_alive(session)
         if "torch_xla" in sys.modules:
-            _xla_patches.apply_while_alive(self._session)
+            _xla_patches.apply_while_alive(session)
 
     def _take_arguments(self, project: str, given: InitArguments) -> None:
         session = self._session

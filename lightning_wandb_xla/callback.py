@@ -3,8 +3,7 @@
 from lightning.pytorch import Callback
 from lightning.pytorch.cli import SaveConfigCallback
 
-from lightning_wandb_xla.adapter.callback import RankMixin
-from lightning_wandb_xla.adapter.save_config import SaveConfigMixin
+from lightning_wandb_xla.adapter.callback import RankMixin, SaveConfigMixin
 
 
 class XlaRankCallback(RankMixin, Callback):

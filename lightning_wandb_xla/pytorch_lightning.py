@@ -4,9 +4,8 @@ from pytorch_lightning import Callback
 from pytorch_lightning.cli import SaveConfigCallback
 from pytorch_lightning.loggers import WandbLogger
 
-from lightning_wandb_xla.adapter.callback import RankMixin
+from lightning_wandb_xla.adapter.callback import RankMixin, SaveConfigMixin
 from lightning_wandb_xla.adapter.logger import LoggerMixin
-from lightning_wandb_xla.adapter.save_config import SaveConfigMixin
 
 __all__ = ["WandbSaveConfigCallback", "XlaRankCallback", "XlaSafeWandbLogger"]
 

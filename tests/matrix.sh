@@ -29,7 +29,7 @@ row() {
 for name in ${*:-oldest newest no-xla}; do
     case $name in
     oldest) row oldest xla,test "file://$(echo "$work"/dist/*.tar.gz)" \
-        lightning==2.6.0 pytorch-lightning==2.6.0 wandb==0.28.1 accelerate==1.8.0 torch==2.9.0 ;;
+        lightning==2.6.0 pytorch-lightning==2.6.0 wandb==0.28.2 accelerate==1.8.0 torch==2.9.0 ;;
     newest) row newest xla,test "file://$(echo "$work"/dist/*.whl)" ;;
     no-xla) row no-xla test "git+file://$checkout" ;;
     *) echo "Unknown row '$name'. Use oldest, newest or no-xla." >&2 && exit 2 ;;

@@ -1,15 +1,18 @@
-"""The implementation of ``XlaRankCallback``, shared by both Lightning packages."""
+"""The implementation of the two callbacks, shared by both Lightning packages."""
 
 import functools
+import json
 import sys
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import yaml
 from torch import nn
 
 from lightning_wandb_xla import rank as ranks
 from lightning_wandb_xla.adapter import fabric as fabric_hooks
 from lightning_wandb_xla.adapter import resume
 from lightning_wandb_xla.adapter import trainer as trainer_hooks
+from lightning_wandb_xla.client import annotate, arguments
 from lightning_wandb_xla.client.run import Run
 from lightning_wandb_xla.session.holder import sessions_of
 from lightning_wandb_xla.session.registry import registry
@@ -19,6 +22,9 @@ from lightning_wandb_xla.util.log import say
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
     from lightning.pytorch import LightningModule, Trainer
+    from lightning.pytorch.cli import SaveConfigCallback as _Stock
+else:
+    _Stock = object
 
 C = TypeVar("C", bound="RankMixin")
 #: It is loaded only by a feature that follows the training loop.
@@ -36,7 +42,6 @@ class RankMixin:
     def _automatic(cls: type[C]) -> C:
         for session in list(registry.known):  # this may be the other Lightning package, imported since they began
             trainer_hooks.patches.apply_while_alive(session)
-            fabric_hooks.patches.apply_while_alive(session)
         callback = cls.__new__(cls)
         callback.__setstate__({"_is_automatic": True})
         return callback
@@ -97,3 +102,36 @@ class RankMixin:
             client = session.writer_client()
             if theirs and client:
                 client.try_call("note which run the checkpoint is from", functools.partial(note_origin, theirs))
+
+
+class SaveConfigMixin(_Stock):
+    def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
+        sessions = sessions_of(trainer.loggers)
+        if not sessions:  # there is no run to put it in, so keep it as Lightning would
+            return super().setup(trainer, pl_module, stage)
+        if self.already_saved:
+            return
+        self.already_saved = True
+        for session in sessions:
+            client = session.writer_client()
+            if client is not None:
+                values = _without_secrets(json.loads(self.parser.dump(self.config, format="json", skip_none=False)))
+                client.try_call("put the config in the run", functools.partial(self._store, values))
+        if trainer.is_global_zero:
+            self.save_config(trainer, pl_module, stage)
+
+    def _store(self, values: dict[str, object], run: Run) -> None:
+        run.config.update(values, allow_val_change=True)
+        name = self.config_filename
+        if name == "config.yaml":  # wandb writes a file of that name itself
+            name = "lightning_config.yaml"
+        annotate.save_file(run, name, yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
+
+
+def _without_secrets(value: object) -> Any:
+    """Return the config without its credentials, so that it can be launched with the key in the environment."""
+    if isinstance(value, dict):
+        return {name: _without_secrets(item) for name, item in value.items() if not arguments.is_secret(name, item)}
+    if isinstance(value, list):
+        return [_without_secrets(item) for item in value]
+    return value

@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING
 from torch import Tensor, nn
 
 from lightning_wandb_xla.adapter import resume, trainer
+from lightning_wandb_xla.adapter.trainer import patches
 from lightning_wandb_xla.rank import strategy_rank
 from lightning_wandb_xla.session.holder import sessions_of
 from lightning_wandb_xla.session.join import join, start_work
-from lightning_wandb_xla.util.patch import FABRICS, Patches
+from lightning_wandb_xla.util.patch import FABRICS
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
-
-patches = Patches()
 
 
 class _Thread(threading.local):

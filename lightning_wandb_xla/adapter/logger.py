@@ -13,14 +13,14 @@ import wandb
 from torch import nn
 
 from lightning_wandb_xla import _factories
-from lightning_wandb_xla.adapter import checkpoints, fabric, resume, trainer
+from lightning_wandb_xla.adapter import fabric, resume, trainer  # noqa: F401 (fabric adds its patches to trainer's)
 from lightning_wandb_xla.client import arguments
 from lightning_wandb_xla.client import run as wandb_run
 from lightning_wandb_xla.client.rows import STEP_KEY, Row
 from lightning_wandb_xla.client.run import Run
 from lightning_wandb_xla.job import folder
 from lightning_wandb_xla.job.discovery import LoggerId
-from lightning_wandb_xla.session import artifacts, options, stored
+from lightning_wandb_xla.session import options, stored
 from lightning_wandb_xla.session.holder import SessionHolder
 from lightning_wandb_xla.session.options import LoggerOptions
 from lightning_wandb_xla.session.role import Role
@@ -151,9 +151,16 @@ class LoggerMixin(SessionHolder, _Stock):
             health: Log where a step's time goes, name the lines that slow or spoil it, and keep each core's output.
             **kwargs: Passed to ``wandb.init``.
         """
-        options.validate(eager=eager, per_core=per_core, defer_metrics=defer_metrics, health=health)
-        options.validate(watch_model=watch_model, watch_log_freq=watch_log_freq, stall_timeout=stall_timeout)
-        options.validate(resume_from_checkpoint=resume_from_checkpoint)
+        options.validate(
+            eager=eager,
+            per_core=per_core,
+            defer_metrics=defer_metrics,
+            health=health,
+            watch_model=watch_model,
+            watch_log_freq=watch_log_freq,
+            stall_timeout=stall_timeout,
+            resume_from_checkpoint=resume_from_checkpoint,
+        )
         if log_model not in ("all", True, False, None):
             warn(
                 f"Unknown log_model={log_model!r}, so no checkpoint is uploaded. Use True for the best ones, or 'all'."
@@ -199,7 +206,6 @@ class LoggerMixin(SessionHolder, _Stock):
         self._followed = arguments.snapshot(self._wandb_init)
         self._hold(start_session(init, own, eager, run))
         _factories.turn_on()
-        self._patch_lightning()
 
     def _start_mocked(self, run: object) -> None:
         """Have the session pass each call to what the stock logger would take for its run."""
@@ -211,10 +217,10 @@ class LoggerMixin(SessionHolder, _Stock):
         if run is not None:
             self._session.mark_used()
 
-    def _patch_lightning(self) -> None:
+    def _hold(self, session: Session) -> None:
+        super()._hold(session)
         # These outlast the run, since a later stage with a finished logger must still agree with the other ranks.
-        trainer.patches.apply_while_alive(self._session)
-        fabric.patches.apply_while_alive(self._session)
+        trainer.patches.apply_while_alive(session)
 
     def _follow_arguments(self) -> None:
         """Apply what the script has changed in ``_wandb_init``, which the stock logger reads only on first use."""
@@ -251,7 +257,6 @@ class LoggerMixin(SessionHolder, _Stock):
             self._wandb_init.update({name: getattr(metadata, name) for name in left_out})
         self._followed = arguments.snapshot(self._wandb_init)
         self._session.add_options(LoggerOptions(log_model=bool(self._log_model)))
-        self._patch_lightning()
 
     def __enter__(self: L) -> L:
         return self
@@ -379,6 +384,8 @@ class LoggerMixin(SessionHolder, _Stock):
         use_artifact: bool | None = True,
     ) -> str | None:
         """Download an artifact, and return its folder to every rank of rank 0's host that asks."""
+        from lightning_wandb_xla.session import artifacts
+
         given = artifact, save_dir, artifact_type, use_artifact
         return artifacts.download(functools.partial(super().download_artifact, *given), *given)
 
@@ -392,6 +399,7 @@ class LoggerMixin(SessionHolder, _Stock):
             self._report_checkpoints(checkpoint_callback, are_due=False)
 
     def _report_checkpoints(self, callback: "ModelCheckpoint", are_due: bool) -> None:
+        from lightning_wandb_xla.adapter import checkpoints
         from lightning_wandb_xla.log_model import UploadCheckpoints
 
         if self._session.writer_client() is None:

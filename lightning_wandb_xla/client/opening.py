@@ -5,7 +5,8 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import wandb
 
@@ -17,6 +18,7 @@ from lightning_wandb_xla.client.rows import STEP_KEY
 from lightning_wandb_xla.client.run import Run
 from lightning_wandb_xla.job.run_info import RunInfo, RunMetadata
 from lightning_wandb_xla.util import redact, threads
+from lightning_wandb_xla.util.patch import Patches
 
 _LOGIN = (
     "W&B has no API key here, and cannot ask for one. Run `wandb login` or set WANDB_API_KEY before the logger is"
@@ -26,6 +28,8 @@ _LOGIN = (
 SHARED_WITH_HOST_RUN = ("dir", "mode", "settings", "tags")
 #: To open a run swaps wandb's process-wide state for a moment, so threads take turns.
 _opening = threads.new_lock()
+#: In force while a process attaches.
+patches = Patches()
 
 
 def describe(run: Run) -> RunInfo:
@@ -104,7 +108,7 @@ def attach(info: RunInfo, metadata: RunMetadata | None, init: InitArguments) -> 
     if info.service is None:
         return None
     try:
-        with _opening, wandb_globals.without_setting_globals():
+        with _opening, wandb_globals.without_setting_globals(), patches.applied():
             service.connect(info.service)
             run = wandb._attach(info.id)  # type: ignore[attr-defined]
     except (OSError, wandb.errors.Error) as error:
@@ -119,6 +123,13 @@ def attach(info: RunInfo, metadata: RunMetadata | None, init: InitArguments) -> 
     if info.tensorboard and not wandb.patched["tensorboard"]:
         importlib.import_module("wandb.integration.tensorboard").patch()
     return run
+
+
+@patches.wrap("wandb", "sdk.wandb_run:Run._set_run_obj", why="Attaching to a resumed run brings its old summary back.")
+def _set_run_obj(original: Callable[..., None], run: Run, record: Any) -> None:
+    if wandb_globals.is_opening():
+        record.ClearField("summary")
+    original(run, record)
 
 
 def open_api(info: RunInfo | None, init: InitArguments, address: str | None) -> "wandb.Api":

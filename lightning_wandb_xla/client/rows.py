@@ -78,7 +78,7 @@ class History:
                     "a script that passes step= or commit=False to wandb.log leaves no step for per_core"
                 )
             self._separate.append(row.data)
-        elif self._merging and _fit_together(self._merging[-1], row.data):
+        elif self._merging and fit_together(self._merging[-1], row.data):
             self._merging[-1].update(row.data)
         else:
             self._merging.append(row.data)
@@ -142,5 +142,5 @@ def _share_values(first: Values, second: Values) -> bool:
     return bool(first.keys() & second.keys() - {STEP_KEY, "_timestamp"})
 
 
-def _fit_together(first: Values, second: Values) -> bool:
+def fit_together(first: Values, second: Values) -> bool:
     return first.get(STEP_KEY) == second.get(STEP_KEY) and not _share_values(first, second)

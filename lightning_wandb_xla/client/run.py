@@ -16,7 +16,7 @@ from lightning_wandb_xla.client import config, service
 from lightning_wandb_xla.client import globals as wandb_globals
 from lightning_wandb_xla.client.rows import Values
 from lightning_wandb_xla.job.run_info import RunMetadata
-from lightning_wandb_xla.util import console, redact, threads
+from lightning_wandb_xla.util import redact, threads
 from lightning_wandb_xla.util.patch import Override
 
 T = TypeVar("T")
@@ -243,6 +243,8 @@ def capturing_console(run: Run, is_wanted: Callable[[], bool] | None) -> Iterato
         yield
         stop_console(run)
     else:
+        from lightning_wandb_xla.util import console
+
         with console.listening(send):
             yield
 

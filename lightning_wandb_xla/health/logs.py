@@ -11,6 +11,7 @@ from lightning_wandb_xla.client.client import RunClient
 from lightning_wandb_xla.client.run import Run
 from lightning_wandb_xla.rank import Rank, thread_key
 from lightning_wandb_xla.session.plugins import Plugin
+from lightning_wandb_xla.session.registry import registry
 from lightning_wandb_xla.util import console, redact, threads
 from lightning_wandb_xla.util.timeouts import timeouts
 
@@ -39,7 +40,7 @@ class KeepLogs(Plugin):
 
         def hear(stream: str, text: str) -> None:
             # The output of a trial on another thread is another logger's.
-            is_ours = session.is_current() or (session.is_in_stage and threading.get_ident() == thread)
+            is_ours = registry.current() is session or (bool(session.stages) and threading.get_ident() == thread)
             # A progress bar draws itself again after a carriage return, and would fill the log.
             if is_ours and thread_key() == key and not text.startswith("\r"):
                 append(text)

@@ -20,7 +20,7 @@ from lightning_wandb_xla.rank import Rank, current_rank, in_process_group, threa
 from lightning_wandb_xla.util import process, threads
 from lightning_wandb_xla.util.timeouts import timeouts
 
-#: The store refuses a value of 8 MiB.
+#: The store refuses to be sent 8 MiB at once.
 _PIECE = 4 << 20
 _loggers_of_process = itertools.count()
 _stages = itertools.count()
@@ -113,10 +113,9 @@ def put_in_store(name: str, value: object) -> None:
     """Leave a value for ``take_from_store``."""
     store, data = default_store(), _serialize(value)
     token = f"{restart_count()}-{secrets.token_hex(4)}"
-    starts = range(0, len(data), _PIECE)
-    for number, start in enumerate(starts):
-        store.set(store_key(f"{token}/{number}"), data[start : start + _PIECE])
-    store.set(_key_for_this_world(name), f"{token} {len(starts)}")
+    for start in range(0, len(data), _PIECE):
+        store.append(store_key(token), data[start : start + _PIECE])
+    store.set(_key_for_this_world(name), token)
 
 
 def take_from_store(name: str, rank: Rank, seconds: float) -> Any:
@@ -141,8 +140,7 @@ def take_from_store(name: str, rank: Rank, seconds: float) -> Any:
     if not entry:
         return None
     store.set(own_key, entry)
-    token, pieces = entry.split()
-    return _deserialize(b"".join(store.get(store_key(f"{token}/{number}")) for number in range(int(pieces))))
+    return _deserialize(store.get(store_key(entry)))
 
 
 def _key_for_this_world(name: str) -> str:

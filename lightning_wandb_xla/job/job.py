@@ -120,21 +120,21 @@ class Job:
 
     # Roll calls
 
-    def note_did(self, name: str, value: object = None) -> None:
+    def note_did(self, name: object) -> None:
         """Say that the calling rank has done something, for ``all_ranks_did``. Each rank says so once."""
-        rank, key = thread_rank(), self._roll_call(name, value)
+        rank, key = thread_rank(), self._roll_call(name)
         if rank is not None:
             self.folder.write(f"{key}-by-{rank.global_rank}")
         else:
             with contextlib.suppress(RuntimeError, AttributeError):  # there is no store, so not all have answered
                 default_store().add(key, 1)
 
-    def all_ranks_did(self, name: str, value: object = None) -> bool:
-        """Whether every rank has called ``note_did`` with these arguments. The first to ask decides for all.
+    def all_ranks_did(self, name: object) -> bool:
+        """Whether every rank has called ``note_did`` with this name. The first to ask decides for all.
 
         For PJRT threads that means the ranks of this host, and for any other caller, those of the process group.
         """
-        key = self._roll_call(name, value)
+        key = self._roll_call(name)
         try:
             if thread_rank() is None:
                 store = default_store()
@@ -147,8 +147,8 @@ class Job:
         except (OSError, RuntimeError, AttributeError):
             return False
 
-    def _roll_call(self, name: str, value: object) -> str:
-        rank, checksum = thread_rank(), zlib.crc32(ascii((name, value)).encode())
+    def _roll_call(self, name: object) -> str:
+        rank, checksum = thread_rank(), zlib.crc32(ascii(name).encode())
         if rank is None:
             return self._roll_call_keys.setdefault(checksum, store_key(f"{self.mirror.stage}/did-{checksum}"))
         return f"did-{process.launch_number(rank.local_rank)}-{checksum}"

@@ -25,6 +25,5 @@ class RankStatus(NamedTuple):
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "RankStatus":
-        status = cls(*fields)
-        causes = tuple(Cause(*cause) for cause in status.causes)
-        return status._replace(rank=status.rank and Rank(*status.rank), causes=causes)
+        rank, pid, running, is_mirrored, causes, *rest = fields
+        return cls(rank and Rank(*rank), pid, running, is_mirrored, tuple(Cause(*cause) for cause in causes), *rest)

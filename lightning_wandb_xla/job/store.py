@@ -4,6 +4,7 @@ To use the store is no collective, so a rank without our logger hangs no other.
 """
 
 import collections
+import functools
 import json
 import os
 import sys
@@ -59,6 +60,7 @@ class StoreMirror:
         self._folder, self._warnings = folder, warnings
         self._talking = threads.new_lock()  # only our own threads wait for it
         self._task: Future[object] | None = None
+        self._due_at = 0.0
         self._is_closed = False
         self.begin_stage("")
 
@@ -70,7 +72,6 @@ class StoreMirror:
         self._sent: RankStatus | None = None
         self._indexed: list[str] = []
         self._read_causes: list[Cause] = []
-        self.forget_causes()
 
     def reaches(self, rank: Rank | None) -> bool:
         """Whether the job has other hosts, and a store by which to reach them."""
@@ -85,10 +86,8 @@ class StoreMirror:
         self._folder.remove(_CAUSES)
 
     def statuses(self) -> list[RankStatus]:
-        read_at, texts = self._folder.read(_STATUSES) or (0, ())
-        if time.monotonic() > read_at + timeouts.remote_status:
-            return []
-        return [RankStatus.from_json(json.loads(text)) for text in texts]
+        read_at, text = self._folder.read(_STATUSES) or (0, "")
+        return _parse_statuses(text if time.monotonic() < read_at + timeouts.remote_status else "")
 
     # Talking to the store
 
@@ -102,8 +101,10 @@ class StoreMirror:
 
     def sync(self, status: RankStatus, blocking: bool) -> None:
         """Send the status if it has changed, and on rank 0, read the others'."""
-        is_busy = self._task is not None and not self._task.done()
-        if self.reaches(status.rank) and (blocking or not is_busy):
+        is_due = time.monotonic() > self._due_at and (self._task is None or self._task.done())
+        if status.rank and self.reaches(status.rank) and (blocking or is_due):
+            # A round costs rank 0 more with each rank, so a large job has fewer rounds.
+            self._due_at = time.monotonic() + min(status.rank.world_size / 1000, timeouts.remote_status / 2)
             self._task = threads.run_in_thread("reach the other hosts", lambda: self._exchange(status, self.stage))
         if blocking:
             self._wait()
@@ -166,5 +167,10 @@ class StoreMirror:
             self._read_causes = causes
             self._folder.write(_CAUSES, causes)
         if with_facts and keys_with_facts:
-            texts = [text.decode() for text in store.multi_get(keys_with_facts)]
-            self._folder.write(_STATUSES, [time.monotonic(), texts], remember=False)
+            text = b",".join(store.multi_get(keys_with_facts)).decode()
+            self._folder.write(_STATUSES, [time.monotonic(), text], remember=False)
+
+
+@functools.lru_cache(maxsize=1)  # several features ask in each round
+def _parse_statuses(text: str) -> list[RankStatus]:
+    return [RankStatus.from_json(fields) for fields in json.loads(f"[{text}]")]

@@ -78,7 +78,8 @@ def _at_exit() -> None:
             exit_code = session.postponed_exit_code
             # The script's failure is that of the run that it was working on, and not of the folds before it.
             is_other_fold = session.is_superseded or (latest not in (None, session) and session.is_used)
-            if script_code and not exit_code and not is_other_fold:
+            is_echo_of_preemption = error is not None and session.job.outcome().is_cut_short
+            if script_code and not (exit_code or is_other_fold or is_echo_of_preemption):
                 exit_code = script_code
             if session.lifecycle.owner is Owner.THIS_PROCESS:
                 session.end_run(exit_code)
@@ -164,7 +165,7 @@ def _destroy_process_group(original: Callable[[object], None], group: object = N
         rank = session.rank()
         if group is None and session.job.mirror.reaches(rank):
             with session.warnings.warn_on_error("leave the process group's store"):
-                if error is not None and failures.is_failure(error) and session is registry.latest:
+                if failures.is_failure(error) and session is registry.latest:
                     cause = failures.cause_of(rank, error)
                     if uncaught:
                         session.job.add_cause(rank, cause)

@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Callable
+from typing import TypeGuard
 
 from lightning_wandb_xla.client import annotate
 from lightning_wandb_xla.client.client import RunClient
@@ -16,7 +17,7 @@ from lightning_wandb_xla.util import frames, log, redact
 _CLEAN_STOPS = {"_TunerExitException", "TrialPruned"}
 
 
-def is_failure(error: BaseException | None) -> bool:
+def is_failure(error: BaseException | None) -> TypeGuard[BaseException]:
     if error is None or _CLEAN_STOPS.intersection(kind.__name__ for kind in type(error).__mro__):
         return False
     return type(error) is not SystemExit or error.code not in (0, None)
@@ -42,7 +43,7 @@ def cause_of(rank: Rank | None, error: BaseException) -> Cause:
 
 def announce(rank: Rank | None, error: BaseException | None) -> None:
     """Print a worker's failure now. The main process would wait for the other ranks, which on a TPU never return."""
-    if rank is not None and error is not None and is_failure(error):
+    if rank is not None and is_failure(error):
         log.write(f"Core {rank.global_rank} failed:\n{_format(traceback.format_exception, error)}")
 
 

@@ -47,8 +47,6 @@ def StandIn(session: Session) -> stand_in.StandIn:
 def migrated(state: dict[str, Any]) -> dict[str, Any]:
     """Return a copy of a logger's or a tracker's attributes, under today's names."""
     state = dict(state)
-    if "_recorder" not in state:
-        return state
     state["_session"] = session = state.pop("_recorder")
     watches = [{name.lstrip("_"): value for name, value in vars(watch).items()} for watch in state["_watches"]]
     names = ("kinds", "freq", "log_graph", "index", "everywhere")

@@ -4,7 +4,7 @@ import abc
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from lightning_wandb_xla.session import format1
+from lightning_wandb_xla.session import stored  # noqa: F401 (it says how a session is pickled)
 from lightning_wandb_xla.session.session import Session
 
 H = TypeVar("H", bound="SessionHolder")
@@ -35,9 +35,12 @@ class SessionHolder(abc.ABC):
         return {**state, "_watches": watches}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = format1.migrated(state)
-        watches = state.pop("_watches")
+        if "_recorder" in state:
+            from lightning_wandb_xla.session import format1
+
+            state = format1.migrated(state)
         vars(self).update(state)
+        watches = vars(self).pop("_watches")
         self._hold(self._session)
         self._copy = self._session.watches().restore(watches) if watches else object()
 

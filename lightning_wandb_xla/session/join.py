@@ -114,6 +114,7 @@ def _agree(sessions: list[Session], rank: Rank, error: Exception | None) -> None
         if told.error and error is None:
             raise RuntimeError(f"Rank 0 could not open the W&B run: {told.error}")
         session.job.mirror.begin_stage(told.stage)
+        session.job.mirror.forget_causes()  # a rank may have told of the last stage's after they were cleared
         if told.info and rank.global_rank != 0:
             _follow_writer(session, rank, told, RunInfo(*told.info))
 

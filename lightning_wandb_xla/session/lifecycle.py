@@ -12,7 +12,7 @@ import enum
 import functools
 from collections.abc import Callable
 
-from lightning_wandb_xla.client import annotate, arguments, finish, opening, service
+from lightning_wandb_xla.client import annotate, finish, opening
 from lightning_wandb_xla.client import run as wandb_run
 from lightning_wandb_xla.client.arguments import InitArguments
 from lightning_wandb_xla.client.client import RunClient
@@ -91,9 +91,8 @@ class Lifecycle:
     def inherit(self, parents: "Lifecycle") -> None:
         """Go on in a forked child. It reads the parent's run as it was, and only if it is asked."""
         self.plan(parents.init, parents.service)
-        self._info, self._read_metadata = parents._info, functools.cache(parents.metadata)
-        if parents._info is None:
-            self.learn(None, None)
+        if parents._info is not None:
+            self._info, self._read_metadata = parents._info, functools.cache(parents.metadata)
         if parents.is_over:
             self.give_up(parents.mock)
 
@@ -155,10 +154,6 @@ class Lifecycle:
         elif run.resumed:
             client.try_call("clear the last failure", lambda run: annotate.clear_earlier_failure(run, self._discovery))
         return client
-
-    def prepare_for_worker(self, init: InitArguments) -> None:
-        """Start wandb's service, in a main process that leaves the run's creation to the writer."""
-        self.plan(init, None if arguments.mode(init) == "disabled" else service.start())
 
     def publish(self) -> None:
         """Tell the host's other processes of the run."""

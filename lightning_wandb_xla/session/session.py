@@ -27,7 +27,7 @@ from lightning_wandb_xla.rank import (
     thread_key,
     thread_rank,
 )
-from lightning_wandb_xla.session import artifacts, current, exits, failures, plugins, shutdown, stand_in
+from lightning_wandb_xla.session import current, exits, failures, plugins, shutdown, stand_in
 from lightning_wandb_xla.session.lifecycle import Lifecycle, Owner, Phase
 from lightning_wandb_xla.session.options import LoggerOptions
 from lightning_wandb_xla.session.plugins import P, Plugins
@@ -60,7 +60,8 @@ class Session:
         self.predates_workers = False
         self.has_watches = False
         #: The loggers and trackers that have this session, by their ids.
-        self.holders: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self._holders: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self._was_held = False
         self._installed = ExitStack()
         self._begin_in_process(path, None)
         registry.known.add(self)
@@ -115,17 +116,13 @@ class Session:
         return self in registry.active and not self.lifecycle.is_over
 
     @property
-    def is_in_stage(self) -> bool:
-        return bool(self.stages)
+    def needs_ticks(self) -> bool:
+        return self._has_other_processes or self.plugins.tick
 
     @property
-    def needs_ticks(self) -> bool:
-        is_idle = self.is_superseded and not self.stages
-        return (self._has_other_processes or self.plugins.tick) and not is_idle
-
-    def is_current(self) -> bool:
-        """Whether ``wandb.run`` stands for this logger in the calling thread."""
-        return registry.current() is self
+    def is_logger_gone(self) -> bool:
+        """Whether the script has dropped every logger that had this session. The first may still be in its making."""
+        return self._was_held and not self._holders
 
     def rank(self) -> Rank | None:
         return self.place.rank()
@@ -178,7 +175,8 @@ class Session:
                 shutdown.uninstall()
 
     def add_holder(self, holder: object) -> None:
-        self.holders[id(holder)] = holder
+        self._holders[id(holder)] = holder
+        self._was_held = True
 
     def add_options(self, options: LoggerOptions) -> None:
         """Add what a logger asks for. A second logger on the same run turns nothing off."""
@@ -196,7 +194,7 @@ class Session:
     @property
     def recorder(self) -> Recorder:
         if type(self._recorder) is Recorder and xla.is_running():
-            kind = plugins.load("xla.reads:DeferringRecorder")
+            kind = plugins.load("xla.recorder:DeferringRecorder")
             with registry.lock:  # two PJRT threads come here together
                 if type(self._recorder) is Recorder:
                     self._recorder = kind(self)
@@ -273,7 +271,8 @@ class Session:
 
     def writer_client(self, create: bool = True) -> RunClient | None:
         """Return the open run if the caller is its writer. Without ``create``, attach at most."""
-        if self.enter() is not Role.WRITER:
+        role = self.place.known_role() or self.enter()
+        if role is not Role.WRITER:
             return None
         if self.lifecycle.client is None and (create or self.info):
             self.open()
@@ -354,7 +353,7 @@ class Session:
                 init = opening.log_in(init)
         elif not has_nonzero_rank_variable():
             init = opening.log_in(init)
-        self.lifecycle.prepare_for_worker(init)
+        self.lifecycle.plan(init, None if arguments.mode(init) == "disabled" else service.start())
         self.activate()
 
     def _assume_single_process(self) -> None:
@@ -379,7 +378,7 @@ class Session:
 
     def ignores_rows(self) -> bool:
         """Whether the caller has nothing at all to do with a row."""
-        return self.enter() is Role.STAND_IN and not self.plugins.see_rows and not xla.is_running()
+        return self.place.known_role() is Role.STAND_IN and not self.plugins.see_rows and not xla.is_running()
 
     @not_compiled
     def log(self, row: Row, on_every_rank: bool = True) -> None:
@@ -413,6 +412,8 @@ class Session:
         if client is None:
             self._decline(call)
             if call.name == "use_artifact" and not self.lifecycle.is_over:
+                from lightning_wandb_xla.session import artifacts
+
                 return artifacts.look_up(self, *call.args, **call.kwargs)
         elif client.run is not None and not client.is_dead:
             return call.make(client.run)
@@ -469,7 +470,11 @@ class Session:
     def tick(self) -> None:
         """Do the periodic work, unless the run is being opened or ended."""
         with threads.holding(self.lifecycle.lock, 0) as is_held, self.warnings.warn_on_error("follow the other ranks"):
-            if is_held and self.is_active:
+            if not is_held or not self.is_active or self.is_superseded:
+                return
+            if self.place.was_received and self.is_logger_gone and self.job.main_run.read("finished"):
+                self.detach()  # a pool's worker outlives the runs that it is given
+            else:
                 self.plugins.each(lambda plugin: plugin.on_tick(self.host_client))
                 if self.place.running or self.lifecycle.client:  # any other rank may outlive rank 0's store
                     self.job.sync(self.rank(), blocking=False)
@@ -484,7 +489,7 @@ class Session:
     # The end
 
     def add_error(self, rank: Rank | None, error: BaseException | None) -> None:
-        if error is not None and failures.is_failure(error):
+        if failures.is_failure(error):
             with self.warnings.warn_on_error("report the failure"):
                 shutdown.wait_until_handled()  # it may only be the echo of a preemption
                 self.job.add_cause(rank, failures.cause_of(rank, error))
@@ -518,14 +523,12 @@ class Session:
         if lost != self.job.own_status(None).lost_rows:
             self.job.update(None, lost_rows=lost)
 
-    def finish(self, exit_code: int | None = None, error: BaseException | None = None) -> None:
-        """End the run if that is the caller's to do, and else hand over its rows. ``error`` is the caller's."""
+    def finish(self, exit_code: int | None = None) -> None:
+        """End the run if that is the caller's to do, and else hand over its rows."""
         if self.lifecycle.mock is not None and self.is_used:
             return self.lifecycle.mock().finish(exit_code)
         if self.lifecycle.phase is Phase.CLOSED or is_helper_process():
             return
-        if error is not None:
-            self.leave(error)
         if self.recorder.has_pending() and (self.rank() or SINGLE_RANK).world_size != 1:
             # Perhaps no other rank has called this, and so would not help to compute those rows.
             self.postponed_exit_code = exit_code
@@ -542,6 +545,8 @@ class Session:
         with threads.holding(self.lifecycle.lock, timeouts.open_or_finish):
             self.lifecycle.give_up(self.lifecycle.mock)
             self.plugins.finish(None)
+            if self.lifecycle.client is not None:
+                self.lifecycle.client.capture_console(False)
             self._deactivate()
 
     def end_run(self, exit_code: int | None, limit: float = math.inf) -> None:

@@ -22,12 +22,15 @@ from multiprocessing.process import BaseProcess
 from types import FrameType
 
 from lightning_wandb_xla.util import threads
+from lightning_wandb_xla.util.log import process_warnings
+from lightning_wandb_xla.util.patch import Patches
 from lightning_wandb_xla.util.timeouts import timeouts
 
 #: The exit code of a process that SIGTERM has ended.
 TERMINATED = 128 + signal.SIGTERM
 #: No signal has this number. It stands for a notice of preemption that is never fatal.
 _NOTICE = 0
+_patches = Patches()
 
 
 class _Handler:
@@ -53,8 +56,9 @@ class _Listener:
     def __init__(self, on_sigterm: Callable[[bool], None]) -> None:
         self._on_sigterm = on_sigterm
         self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(True)  # whatever default timeout the script has set
         self._writer.setblocking(False)
-        self._take_descriptor(self._writer.fileno(), instead_of=-1)
+        _patches.apply(self)
         threads.run_in_thread("listen for SIGTERM", self._listen)
 
     def send(self, number: int) -> None:
@@ -67,14 +71,16 @@ class _Listener:
         except ValueError:  # it has been closed
             return True
 
-    def close(self) -> None:
-        self._take_descriptor(-1, instead_of=self._writer.fileno())
-        self._writer.close()
-
-    def _take_descriptor(self, descriptor: int, instead_of: int) -> None:
-        earlier = signal.set_wakeup_fd(descriptor, warn_on_full_buffer=False)
-        if earlier != instead_of:  # an event loop needs its own
+    def set_descriptor(self, is_listening: bool) -> None:
+        own = self._writer.fileno()
+        earlier = signal.set_wakeup_fd(own if is_listening else -1, warn_on_full_buffer=False)
+        if earlier not in (-1, own):  # an event loop needs its own
             signal.set_wakeup_fd(earlier)
+
+    def close(self) -> None:
+        self.set_descriptor(is_listening=False)
+        self._writer.close()
+        _patches.release(self)
 
     def _listen(self) -> None:
         with self._reader:
@@ -83,7 +89,8 @@ class _Listener:
                 if is_fatal:
                     threads.poll(lambda: not _uninterrupted, timeouts.sigterm_finish)
                 if signal.SIGTERM in numbers or _NOTICE in numbers:
-                    self._on_sigterm(is_fatal)
+                    with process_warnings.warn_on_error("handle SIGTERM"):
+                        self._on_sigterm(is_fatal)
                 if is_fatal:
                     _die()
                 self._reader.recv(len(numbers))
@@ -105,6 +112,16 @@ def _is_fatal() -> bool:
     return isinstance(handler, _Handler) and handler.earlier == signal.SIG_DFL and os.getpid() != 1
 
 
+@_patches.wrap(
+    "_signal",
+    ":signal",
+    why="A handler that puts ours back would make its own SIGTERM look fatal, if our thread had yet to see that.",
+)
+def _set_handler(original: Callable[..., object], signum: int, handler: object) -> object:
+    wait_until_handled()
+    return original(signum, handler)
+
+
 def _die() -> None:
     ctypes.CDLL(None).signal(signal.SIGTERM, None)  # the default action, which Python lets only the main thread restore
     os.kill(os.getpid(), signal.SIGTERM)
@@ -121,6 +138,7 @@ def install(on_sigterm: Callable[[bool], None]) -> None:
     handler = signal.getsignal(signal.SIGTERM)  # None: set by C code, which we could not call
     if _in_main_thread() and handler not in (None, signal.SIG_IGN):
         _listener = _listener or _Listener(on_sigterm)
+        _listener.set_descriptor(is_listening=True)
         if not isinstance(handler, _Handler):
             signal.signal(signal.SIGTERM, _Handler())
 
@@ -130,12 +148,12 @@ def uninstall() -> None:
     _is_unwanted = True
     if not _in_main_thread() or _uninterrupted:
         return
-    handler = signal.getsignal(signal.SIGTERM)
-    if isinstance(handler, _Handler):
-        signal.signal(signal.SIGTERM, handler.earlier)
     if _listener is not None:
         _listener.close()
         _listener = None
+    handler = signal.getsignal(signal.SIGTERM)
+    if isinstance(handler, _Handler):
+        signal.signal(signal.SIGTERM, handler.earlier)
 
 
 def wait_until_handled() -> None:

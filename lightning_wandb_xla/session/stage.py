@@ -51,10 +51,10 @@ def supersede_others(kept: list[Session]) -> None:
     for session in idle:
         session.mark_superseded(session.is_used and session.lifecycle.owner is Owner.THIS_PROCESS)
     oldest = idle[: max(0, len(idle) - MOST_IDLE)]
-    if any(session.holders for session in oldest):
+    if not all(session.is_logger_gone for session in oldest):
         gc.collect()  # a Trainer that the script has dropped holds its logger in a cycle
     for session in oldest:
-        if not session.holders and not registry.is_chosen(session):
+        if session.is_logger_gone and not registry.is_chosen(session):
             session.finish()
 
 
@@ -133,8 +133,7 @@ def _end(session: Session, workers: Workers | None, error: BaseException | None)
             session.replace_buffer(CallBuffer())
     elif error is not None and not session.place.running and not session.job.outcome().has_ended_early:
         session.leave(error)  # it has failed before it became a rank
-    if session.host_client is not None:
-        session.show_failures(is_settled=True)
+    session.show_failures(is_settled=True)
 
 
 @contextlib.contextmanager

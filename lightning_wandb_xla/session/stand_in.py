@@ -1,6 +1,7 @@
 """What ``logger.experiment`` is wherever it is not the run itself, and the calls that wait for a run to exist."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex
@@ -54,18 +55,14 @@ def by_value(value: object) -> Any:
     return nested.map_leaves(value, copy_leaf)
 
 
+@dataclasses.dataclass
 class CallBuffer:
     """The calls that were made before the run existed. Whoever creates the run makes them. Pickles hold its fields."""
 
-    def __init__(
-        self,
-        config: dict[str, object] | None = None,
-        calls: list[tuple[Any, ...]] | None = None,
-        dropped: int = 0,
-    ) -> None:
-        self.config, self.calls = config or {}, calls or []
-        #: How many calls came when it was full.
-        self.dropped = dropped
+    config: dict[str, object] = dataclasses.field(default_factory=dict)
+    calls: list[tuple[Any, ...]] = dataclasses.field(default_factory=list)
+    #: How many calls came when it was full.
+    dropped: int = 0
 
     def add(self, call: RunCall) -> None:
         if call.name == "config":

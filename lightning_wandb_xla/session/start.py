@@ -2,7 +2,7 @@
 
 import os
 
-from lightning_wandb_xla.client import arguments, opening, required
+from lightning_wandb_xla.client import arguments, opening, service
 from lightning_wandb_xla.client import globals as wandb_globals
 from lightning_wandb_xla.client.arguments import InitArguments
 from lightning_wandb_xla.client.run import Run
@@ -26,7 +26,7 @@ def start_session(
 
     ``run`` is one that the script has given. With ``log_in``, a main process logs in now even if it creates no run.
     """
-    required.check()
+    service.check_private_names()
     logger_id, is_given = LoggerId.next(), run is not None
     if isinstance(run, StandIn):
         init, run = {"id": run.id}, None

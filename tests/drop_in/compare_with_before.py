@@ -13,7 +13,7 @@ import torch
 import wandb
 
 from lightning_wandb_xla import XlaSafeWandbLogger, self_log
-from lightning_wandb_xla.adapter import fabric, trainer
+from lightning_wandb_xla.adapter import trainer
 
 optimizers = importlib.import_module("torch.optim.optimizer")
 
@@ -32,7 +32,7 @@ def others():
 
 
 def lightning():
-    patches = [patch for feature in (fabric, trainer, self_log) for patch in feature.patches.declared]
+    patches = [patch for feature in (trainer, self_log) for patch in feature.patches.declared]
     modules = [module for patch in patches for module in patch.modules if module.startswith("lightning.")]
     owners = [importlib.import_module(module) for module in modules if importlib.util.find_spec(module)]
     return attributes(*owners, *(value for owner in owners for value in vars(owner).values() if type(value) is type))

@@ -255,8 +255,8 @@ LISTED = {
         run.log({"late": 1})
         """,
         {
-            "runs/0/history/length": (1, 0),
-            **{f"runs/0/summary/{key}": (ANY, ABSENT) for key in ("late", "_step", STEP)},
+            "runs/11/history/length": (1, 0),
+            **{f"runs/11/summary/{key}": (ANY, ABSENT) for key in ("late", "_step", STEP)},
         },
     ),
     "Sweeps": Script(

@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import multiprocessing
 import signal
+import socket
 import sys
 import time
 
@@ -58,6 +59,31 @@ def beside_an_event_loop():
         time.sleep(200)
 
     asyncio.run(main())
+
+
+def with_a_default_timeout():
+    socket.setdefaulttimeout(0.5)
+    XlaSafeWandbLogger().log_metrics({"tag": 0.0}, 0)
+    time.sleep(1)
+    wait_in_native_code()
+
+
+def after_an_event_loop():
+    async def main():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR2, print)
+
+    logger = XlaSafeWandbLogger()
+    asyncio.run(main())
+    common.trainer(logger, max_steps=1).fit(common.Regression())
+    wait_in_native_code()
+
+
+def with_a_handler_that_puts_ours_back():
+    logger = XlaSafeWandbLogger()
+    ours = signal.signal(signal.SIGTERM, lambda *_: signal.signal(signal.SIGTERM, ours))
+    sys.setswitchinterval(60)  # so that the handler has run before our thread can
+    ctypes.PyDLL(None)["raise"](int(signal.SIGTERM))
+    logger.log_metrics({"tag": 0.0}, 0)
 
 
 def after_a_childs_sigterm():

@@ -1,11 +1,13 @@
 """Trials in a ``multiprocessing.Pool``, which ends its workers with SIGTERM; then a pool that is handed a logger."""
 
+import gc
 import multiprocessing
 
 import common
 import wandb
 
 from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.session.registry import registry
 
 common.count_calls(wandb, "_attach")
 
@@ -29,6 +31,14 @@ def write(logger):
     logger.log_metrics({"tag": 0.0}, 0)
 
 
+def read_version(logger):
+    assert logger.version and registry.active
+
+
+def wait_until_idle():
+    common.wait_until(lambda: gc.collect() is None or not registry.active, "the worker still follows a finished run")
+
+
 if __name__ == "__main__":
     fork = multiprocessing.get_context("fork")
     with fork.Pool(2) as pool:
@@ -41,3 +51,8 @@ if __name__ == "__main__":
         common.note("read", found=pool.map(read, [logger] * 2))
     with fork.Pool(1) as pool:
         pool.map(write, [logger])
+    logger.finish()
+    with fork.Pool(1) as pool:
+        with XlaSafeWandbLogger(save_dir="later") as logger:
+            pool.map(read_version, [logger])
+        pool.apply(wait_until_idle)

@@ -238,7 +238,7 @@ def waiting(folder, way, **kwargs):
     [
         ("plain", (143, True, [])),
         ("after_a_failure", (1, False, ["failed"])),
-        ("beside_an_event_loop", (143, True, [])),
+        *((way, (143, True, [])) for way in ("beside_an_event_loop", "after_an_event_loop", "with_a_default_timeout")),
     ],
 )
 def test_sigterm_ends_a_process_that_waits_in_native_code(tmp_path, way, state):
@@ -266,3 +266,8 @@ def test_under_the_scripts_handler_sigterm_in_native_code_marks_the_run_and_kill
 def test_a_childs_sigterm_is_not_its_parents(tmp_path):
     job = Job(tmp_path, "in_native_code.py", "after_a_childs_sigterm").wait()
     assert job.note("handler")["pid"] != job.process.pid and (job.run().exit_code, job.run().preempted) == (0, False)
+
+
+def test_a_handler_that_puts_ours_back_is_still_a_graceful_stop(tmp_path):
+    run = Job(tmp_path, "in_native_code.py", "with_a_handler_that_puts_ours_back").wait().run()
+    assert (run.exit_code, run.preempted, run.series("tag")) == (0, True, common.tags(1))

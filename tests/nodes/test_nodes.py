@@ -114,6 +114,7 @@ def test_whichever_process_resumes_a_run_clears_its_failure(tmp_path, server, se
 
     assert start("--fault", "raise", code=1) == (["failed"], True, 1)
     assert start(code=0) == (["recovered"], False, 0)
+    assert server.runs[0].summary["trainer/global_step"] > 1  # a process that attaches must not send the old summary
 
 
 def test_a_slurm_requeue_is_preemption(tmp_path, server):

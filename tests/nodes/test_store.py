@@ -89,7 +89,9 @@ def test_what_is_told_late_of_one_stage_does_not_fail_the_next(store, tmp_path):
     host(tmp_path, 1).add_cause(rank(1), Cause(outcome.ERROR, "late"))
     main.sync(rank(0), blocking=True)
     assert lines(main) == ["late"]
-    main.mirror.begin_stage("next")
+    assert lines(Job(str(main.folder.path), WarningCache())) == lines(main) == ["late"]  # as in a forked child
+    main.mirror.begin_stage("next"), main.mirror.forget_causes()
+    main.sync(rank(0), blocking=True)
     assert lines(main) == []
 
 
@@ -169,3 +171,8 @@ def test_a_store_that_stops_holds_up_no_one_for_long_and_one_that_goes_costs_one
             assert len(caught) == 1 and lines(job) == ["core 1"]
         finally:
             server.kill()
+
+
+def test_a_value_may_be_larger_than_the_store_takes_at_once(store):
+    discovery.put_in_store("large", value := os.urandom(9 << 20).hex())
+    assert discovery.take_from_store("large", Rank(1, 2, 0, 1), 0) == value

@@ -17,7 +17,7 @@ from lightning_wandb_xla.util.timeouts import timeouts
 
 
 @pytest.fixture(
-    scope="module", params=[xla(("tpu", "v3-8", 8), id="4x2", slow=True), pytest.param(("ddp", None, 2), id="ddp")]
+    scope="module", params=[xla(("tpu", "2x2", 4), id="2x2", slow=True), pytest.param(("ddp", None, 2), id="ddp")]
 )
 def job(request, tmp_path_factory):
     setup, layout, cores = request.param

@@ -50,7 +50,8 @@ class Model(common.Regression):
         threads = [thread for thread in threading.enumerate() if thread.name == "lightning-wandb-xla"]
         common.note("trained", listed=[path for path in listed if "-xla-" in path], threads=len(threads))
 common.trainer(XlaSafeWandbLogger(), max_epochs=5).fit(Model())
-common.note("loaded", modules=[name for name in sys.modules if name.startswith("lightning_wandb_xla")])
+files = {name: vars(module).get("__file__") or "" for name, module in sys.modules.items()}
+common.note("loaded", modules=[name for name, file in files.items() if "lightning_wandb_xla/" in file])
 """
 
 
@@ -63,7 +64,7 @@ def test_a_plain_job_loads_no_feature_and_looks_at_no_folder_while_it_trains(tmp
     assert (job.note("trained")["listed"], job.note("trained")["threads"]) == ([], 2)
 
 
-@pytest.mark.parametrize(("global_rank", "most"), [(0, 22), (1, 9)])
+@pytest.mark.parametrize(("global_rank", "most"), [(0, 21), (1, 9)])
 def test_a_row_takes_few_of_our_calls(here, global_rank, most):
     calls = []
     with XlaSafeWandbLogger() as logger:

@@ -10,7 +10,7 @@ from harness import ROOT, Job
 from list_patches import table
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.client import required
+from lightning_wandb_xla.client import service
 from lightning_wandb_xla.testing import read_runs
 from lightning_wandb_xla.util.log import LoggingWarning
 from lightning_wandb_xla.util.patch import Patches
@@ -85,7 +85,7 @@ def test_a_plain_script_gets_only_the_patches_that_serve_it(tmp_path):
     """
     note = Job(tmp_path, textwrap.dedent(script), prefix=["-c"]).wait().note("plain")
     lightnings = "_call_and_handle_interrupt _wrap_and_launch dump_checkpoint load prepare_data save setup_module"
-    assert note["patched"] == sorted(f"{lightnings} init set_global teardown unset_globals".split())
+    assert note["patched"] == sorted(f"{lightnings} init set_global signal teardown unset_globals".split())
     assert note["is_global"]
 
 
@@ -96,7 +96,7 @@ def test_the_manual_lists_every_patch():
 
 def test_a_missing_private_name_is_named_before_a_run_exists(here, monkeypatch):
     monkeypatch.delattr(wandb.Run, "_console_start")
-    required.check.cache_clear()
+    service.check_private_names.cache_clear()
     with pytest.raises(
         ImportError, match=r"wandb_run.Run._console_start, which wandb [\d.]+ does not.*0\.28\.2 to 0\.32"
     ):

@@ -27,7 +27,6 @@ from lightning_wandb_xla.util import frames
 
 TRAINERS, FABRICS = ("lightning.pytorch", "pytorch_lightning"), ("lightning.fabric", "lightning_fabric")
 LOGGING = "trainer.connectors.logger_connector"
-CONNECTOR = f"{LOGGING}.logger_connector"
 SIGNALS = "trainer.connectors.signal_connector"
 PATCHED = [  # packages, module, name, its first parameters, and what its source must still hold
     (TRAINERS, "trainer.call", "_call_and_handle_interrupt", "trainer trainer_fn", "launcher.launch(trainer_fn"),
@@ -39,40 +38,12 @@ PATCHED = [  # packages, module, name, its first parameters, and what its source
         "self",
         "if not weights_only",
     ),
-    (
-        TRAINERS,
-        CONNECTOR,
-        "_LoggerConnector.log_metrics",
-        "self metrics step",
-        "convert_tensors_to_scalars",
-    ),
     (TRAINERS, f"{LOGGING}.result", "_ResultCollection.update_metrics", "self key value", "self[key]"),
-    (
-        TRAINERS,
-        "strategies.launchers.xla",
-        "_XLALauncher._collect_rank_zero_results",
-        "self trainer results",
-        "self._strategy.lightning_module_state_dict()",
-    ),
-    (
-        TRAINERS + FABRICS,
-        "strategies.launchers.xla",
-        "_XLALauncher._wrapping_function",
-        "self",
-        "self._strategy.local_rank == 0",
-    ),
     (FABRICS, "fabric", "Fabric._wrap_and_launch", "self to_run", "launcher.launch(to_run"),
     (FABRICS, "fabric", "Fabric.save", "self path state filter", "save_checkpoint("),
     (FABRICS, "fabric", "Fabric.load", "self path state", "return remainder"),
     (FABRICS, "fabric", "Fabric.setup_module", "self module", "self._models_setup += 1\n        return module"),
     (TRAINERS, SIGNALS, "_SignalConnector._slurm_sigusr_handler_fn", "self signum", '"scontrol", "requeue"'),
-    (FABRICS, "fabric", "Fabric.log_dict", "self metrics step", "convert_tensors_to_scalars(metrics)"),
-    (TRAINERS, f"{LOGGING}.result", "_ResultCollection.metrics", "self on_step", "convert_tensors_to_scalars(value)"),
-    (TRAINERS, CONNECTOR, "_LoggerConnector.metrics.fget", "self", "self._first_loop_iter is not None"),
-    (TRAINERS, CONNECTOR, "_LoggerConnector.progress_bar_metrics.fget", "self", "return self._progress_bar_metrics"),
-    (TRAINERS, CONNECTOR, "_LoggerConnector.on_batch_end", "self", 'update(metrics["pbar"])'),
-    (TRAINERS, CONNECTOR, "_LoggerConnector.epoch_end_reached", "self", "self._first_loop_iter = None"),
-    (TRAINERS, "callbacks", "ProgressBar.get_metrics", "self", "trainer.progress_bar_metrics"),
 ]
 
 
@@ -126,14 +97,6 @@ def test_every_way_of_finishing_a_run_reaches_us(here):
         logger = XlaSafeWandbLogger()
         finish(logger.experiment)
         assert session_of(logger).lifecycle.is_over
-
-
-def test_the_marks_of_sharded_parameters():
-    from torch.distributed.fsdp import _common_utils, _flat_param
-    from torch.distributed.tensor import DTensor
-
-    assert hasattr(DTensor, "placements") and not hasattr(torch.Tensor, "placements")
-    assert _common_utils.FSDP_FLATTENED == "_fsdp_flattened" and "_is_flat_param" in inspect.getsource(_flat_param)
 
 
 @pytest.mark.xla

@@ -12,6 +12,7 @@ from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.session.plugins import Plugin
 from lightning_wandb_xla.testing import read_run
 from lightning_wandb_xla.util.log import LoggingWarning
+from lightning_wandb_xla.util.timeouts import timeouts
 
 
 class Faulty(Plugin):
@@ -72,3 +73,15 @@ def test_the_hooks_come_in_order_and_never_get_the_scripts_error(here):
         assert plugin.has_ticked.wait(60)
         common.trainer(logger).fit(model)
     assert plugin.calls == ["launch", "rank", "/rank", "/launch", "run"]
+
+
+def test_a_logger_that_is_used_again_after_a_later_one_ticks_again(here, monkeypatch):
+    monkeypatch.setattr(timeouts, "tick", 0.01)
+    first = XlaSafeWandbLogger()
+    first.log_metrics({"a": 1})
+    XlaSafeWandbLogger()
+    plugin = session_of(first).plugin(Noting)
+    assert not plugin.has_ticked.wait(0.1)
+    first.log_metrics({"a": 2})
+    assert plugin.has_ticked.wait(60)
+    first.finish()

@@ -265,3 +265,19 @@ def test_how_the_script_ends_is_no_concern_of_its_earlier_folds(tmp_path, ending
     )
     runs = Job(tmp_path, script).wait(code).runs
     assert {run.name: (run.exit_code, run.preempted) for run in runs} == {"a": (0, False), "b": last}
+
+
+def test_a_logger_is_not_finished_while_another_thread_constructs_it(here, monkeypatch):
+    monkeypatch.setattr(stage, "MOST_IDLE", 0)
+    offer = stage.offer
+
+    def construct_another_first(session):
+        monkeypatch.setattr(stage, "offer", offer)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(lambda: XlaSafeWandbLogger(save_dir="other").finish()).result()
+        offer(session)
+
+    monkeypatch.setattr(stage, "offer", construct_another_first)
+    with XlaSafeWandbLogger(save_dir="first") as logger:
+        logger.log_metrics({"a": 1}, 0)
+    assert read_run("first").series("a") == [(0, 1)]
