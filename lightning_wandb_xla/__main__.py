@@ -3,6 +3,19 @@
 import argparse
 import sys
 
+from lightning_wandb_xla.testing import check as self_check
+from lightning_wandb_xla.testing.emulator import host, launch
+from lightning_wandb_xla.testing.emulator.machine import Machine
+
+#: The fields of a ``Machine`` that are options, and their help.
+_SETTINGS = {
+    "hosts": "how many hosts; with several, each works in ./host<N>",
+    "slices": "how many slices the hosts form, for multislice",
+    "first_core": "the position of ordinal 0, counted over all hosts",
+    "timeout": "seconds that a core waits in a collective",
+    "device_time": "seconds that each step's graph takes",
+}
+
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m lightning_wandb_xla")
@@ -10,11 +23,9 @@ def main() -> int:
 
     emulate = commands.add_parser("emulate", help="run an unchanged script on an emulated TPU")
     emulate.add_argument("--layout", default="v3-8", help="v2-8, v3-8 (the default), v4-8, v5e-8, or PxT as in 2x2")
-    emulate.add_argument("--hosts", type=int, default=1, help="how many hosts; with several, each works in ./host<N>")
-    emulate.add_argument("--slices", type=int, default=1, help="how many slices the hosts form, for multislice")
-    emulate.add_argument("--first-core", type=int, default=0, help="the position of ordinal 0, counted over all hosts")
-    emulate.add_argument("--timeout", type=float, default=120, help="seconds that a core waits in a collective")
-    emulate.add_argument("--device-time", type=float, default=0, help="seconds that each step's graph takes")
+    for name, text in _SETTINGS.items():
+        default = getattr(Machine, name)
+        emulate.add_argument("--" + name.replace("_", "-"), type=type(default), default=default, help=text)
     emulate.add_argument("--diagnose", action="store_true", help="name what would slow or spoil training; exit with 1")
     emulate.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     emulate.add_argument("script")
@@ -26,14 +37,9 @@ def main() -> int:
 
     options = parser.parse_args()
     if options.command == "check":
-        from lightning_wandb_xla.testing import check as self_check
-
         return self_check.main(options.json, options.online)
-    from lightning_wandb_xla.testing.emulator import host, launch, machine
-
     try:
-        settings = ("hosts", "slices", "first_core", "timeout", "device_time")
-        tpu = machine.Machine.of(options.layout, **{name: getattr(options, name) for name in settings})
+        tpu = Machine.of(options.layout, **{name: getattr(options, name) for name in _SETTINGS})
         host.require_torch_xla()
     except (ValueError, ModuleNotFoundError) as error:
         emulate.error(str(error))

@@ -36,7 +36,7 @@ class UploadCheckpoints(Plugin):
         self._folder = session.job.folder
         #: Due now, but not yet on disk. While there is one, a thread looks for it.
         self._missing: dict[str, Checkpoint] = {}
-        #: Tried again as a stage ends, and as the run does.
+        #: Tried again as a stage ends, and as the run does, even if their callback lists them no more.
         self._failed: dict[str, Checkpoint] = {}
         self._is_looking = False
         #: It is held across an upload, so that the run cannot end during one.
@@ -71,9 +71,7 @@ class UploadCheckpoints(Plugin):
                 self._warn(path, "it cannot be found")
 
     def _upload_all(self) -> None:
-        with self._lock:
-            failed, self._failed = self._failed, {}
-            self._upload(itertools.chain(failed.values(), *self._read(_KEPT).values()))
+        self._upload(itertools.chain(self._failed.values(), *self._read(_KEPT).values()))
 
     def _upload(self, checkpoints: Iterable[Checkpoint]) -> None:
         """Upload those that are new or have changed, and any that were missing before."""

@@ -5,7 +5,6 @@ one rank's rows stay in order, and the backlog is bounded. Not guaranteed: that 
 row.
 """
 
-import collections
 import contextlib
 import functools
 import itertools
@@ -18,7 +17,7 @@ from torch.optim import Optimizer
 
 from lightning_wandb_xla import loop
 from lightning_wandb_xla.client.client import RunClient
-from lightning_wandb_xla.client.rows import STEP_KEY, Row, RowKind, Values
+from lightning_wandb_xla.client.rows import STEP_KEY, Row, RowKind, Values, fit_together
 from lightning_wandb_xla.job.folder import SharedFolder
 from lightning_wandb_xla.rank import Rank, thread_key
 from lightning_wandb_xla.session.plugins import Plugin
@@ -129,21 +128,21 @@ def _is_scalar(value: object) -> bool:
     return isinstance(value, int | float) or getattr(value, "shape", None) == ()
 
 
-def _take(folder: SharedFolder) -> Iterator[tuple[str, Values]]:
-    """Remove and yield each row, with its file's name. Of several processes that try at once, one gets it."""
+def _take(folder: SharedFolder) -> Iterator[Values]:
+    """Remove and yield each row. Of several processes that try at once, one gets it."""
     for name, data in folder.read_all("row-").items():
         with contextlib.suppress(OSError):
             os.unlink(folder.path / name)
-            yield name, data
+            yield data
 
 
 def collect(folder: SharedFolder, write: Callable[[Row], None]) -> None:
-    """Write the rows that wait in the folder. The ranks' nth rows become one if they are for the same step."""
-    rows: dict[object, Values] = {}
-    seen: collections.Counter[object] = collections.Counter()  # two processes of one rank have the same keys
-    for name, data in _take(folder):
-        _, number, _, rank = name.split("-")
-        seen[number, rank] += 1
-        rows.setdefault((number, data.get(STEP_KEY), seen[number, rank]), {}).update(data)
-    for data in rows.values():
+    """Write the rows that wait in the folder. The ranks' nth rows come together, and become one where they fit."""
+    rows: list[Values] = []
+    for data in _take(folder):
+        if rows and fit_together(rows[-1], data):
+            rows[-1].update(data)
+        else:
+            rows.append(data)
+    for data in rows:
         write(Row(data, kind=RowKind.SEPARATE))

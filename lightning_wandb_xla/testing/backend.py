@@ -25,9 +25,11 @@ _LABELS = {
     "sweep": "sweep",
     "tags": "tags",
 }
+_DEFAULTS: Json = dict.fromkeys(_LABELS.values()) | {"entity": _ENTITY, "project": "uncategorized", "config": "{}"}
 _VIEWER: Json = {
     **dict.fromkeys(("id", "entity", "username", "name"), _ENTITY),
-    **dict.fromkeys(("teams", "apiKeys"), {"edges": []}),
+    "teams": {"edges": []},
+    "apiKeys": {"edges": []},
     "email": None,
     "admin": False,
     "deletedAt": None,
@@ -36,8 +38,6 @@ _VIEWER: Json = {
 _FIXED_ANSWERS: dict[str, Json] = {
     **dict.fromkeys(("Viewer", "GetViewer", "GetDefaultEntity"), {"viewer": _VIEWER}),
     "ServerFeaturesQuery": {"serverInfo": {"features": []}},
-    "InputFields": dict.fromkeys(("TypeInfo", "__type"), {"inputFields": []}),
-    "RunStoppedStatus": {"project": {"run": {"stopped": False}}},
     "ArtifactType": {"project": None},
     "CreateAgent": {"createAgent": {"agent": {"id": "agent"}}},
 }
@@ -45,10 +45,18 @@ _FIXED_ANSWERS: dict[str, Json] = {
 
 @dataclass
 class _Stored:
-    fields: Json = field(default_factory=dict)
+    fields: Json
     streams: dict[str, dict[int, str]] = field(default_factory=lambda: collections.defaultdict(dict))
     exit_code: int | None = None
     preempted: bool = False
+
+    def take(self, request: Json) -> None:
+        """Store what one request to the run's file stream has brought."""
+        for name, chunk in request.get("files", {}).items():
+            self.streams[name].update(enumerate(chunk["content"], chunk["offset"]))
+        if request.get("complete"):
+            self.exit_code = request.get("exitcode", 0)
+        self.preempted |= bool(request.get("preempting"))
 
     def lines(self, name: str) -> list[str]:
         return [line for _, line in sorted(self.streams[name].items())]
@@ -75,7 +83,8 @@ class Backend:
             return {}
         request = json.loads(body)
         if path.endswith("/file_stream"):
-            return self._stream(self._runs[path.split("/")[-2]], request)
+            self._runs[path.split("/")[-2]].take(request)
+            return {}
         named = re.search(r"(?:query|mutation)\s+([A-Z]\w+)", request["query"])
         name = named[1] if named else "Viewer"
         operation = getattr(self, name, lambda variables: _FIXED_ANSWERS.get(name, {}))
@@ -86,7 +95,7 @@ class Backend:
         return [self._view(name, stored) for name, stored in self._runs.items()]
 
     def _view(self, name: str, stored: _Stored) -> Run:
-        config = json.loads(stored.fields.get("config", "{}"))
+        config = json.loads(stored.fields["config"])
         return Run(
             id=name,
             config={key: item["value"] for key, item in config.items() if key != "_wandb"},
@@ -97,48 +106,35 @@ class Backend:
             artifacts=[one["view"] for one in self._artifacts.values() if one["runName"] == name and "view" in one],
             exit_code=stored.exit_code,
             preempted=stored.preempted,
-            **{ours: stored.fields[theirs] for ours, theirs in _LABELS.items() if theirs in stored.fields},
+            **{ours: stored.fields[theirs] for ours, theirs in _LABELS.items() if stored.fields[theirs]},
         )
 
-    def _stream(self, run: _Stored, request: Json) -> Json:
-        for name, chunk in request.get("files", {}).items():
-            run.streams[name].update(enumerate(chunk["content"], chunk["offset"]))
-        if request.get("complete"):
-            run.exit_code = request.get("exitcode", 0)
-        run.preempted |= bool(request.get("preempting"))
-        return {"exitcode": None, "limits": {}}
-
     def _slot(self, owner: str, name: str) -> Json:
-        return {"name": name, "id": name, "uploadUrl": f"{self._url}/upload/{owner}/{name}", "uploadHeaders": []}
+        return {"name": name, "uploadUrl": f"{self._url}/upload/{owner}/{name}"}
 
     # Runs
 
     def _bucket(self, name: str) -> Json:
         run = self._runs[name]
-        fields, entity = run.fields, {"id": "entity", "name": run.fields["entity"]}
-        return {
+        entity = {"id": "entity", "name": run.fields["entity"]}
+        return run.fields | {
             "id": name,
             "name": name,
-            "displayName": fields["displayName"],
-            "sweepName": fields.get("sweep"),
-            "project": {"id": "project", "name": fields["project"], "entity": entity},
-            "config": fields.get("config", "{}"),
-            "tags": fields.get("tags"),
+            "sweepName": run.fields["sweep"],
+            "group": run.fields["groupName"],
+            "project": {"id": "project", "name": run.fields["project"], "entity": entity},
             "historyLineCount": len(run.streams[_HISTORY]),
         }
 
     def UpsertBucket(self, variables: Json) -> Json:
         name = variables.get("name") or variables["id"]
         new = name not in self._runs
-        defaults = {"entity": _ENTITY, "project": "uncategorized", "displayName": f"run-{len(self._runs) + 1}"}
-        run = self._runs.setdefault(name, _Stored(defaults))
+        run = self._runs.setdefault(name, _Stored(_DEFAULTS | {"displayName": f"run-{len(self._runs) + 1}"}))
         run.fields.update({key: value for key, value in variables.items() if value not in (None, "")})
         return {"upsertBucket": {"inserted": new, "bucket": self._bucket(name)}}
 
     def RunLabels(self, variables: Json) -> Json:
-        fields = self._runs[variables["name"]].fields
-        found = {name: fields.get(name) for name in ("displayName", "tags", "notes")}
-        return {"project": {"run": {**found, "group": fields.get("groupName")}}}
+        return {"project": {"run": self._bucket(variables["name"])}}
 
     def RunResumeStatus(self, variables: Json) -> Json:
         run = self._runs.get(variables["name"])
@@ -163,7 +159,7 @@ class Backend:
 
     def CreateRunFiles(self, variables: Json) -> Json:
         files = [self._slot(variables["run"], name) for name in variables["files"]]
-        return {"createRunFiles": {"runID": variables["run"], "uploadHeaders": [], "files": files}}
+        return {"createRunFiles": {"files": files}}
 
     # Artifacts
 
@@ -172,14 +168,11 @@ class Backend:
         self._artifacts[id] = variables
         return {"createArtifact": {"artifact": {"id": id, "state": "PENDING", "artifactSequence": {}}}}
 
-    def _manifest(self, id: str) -> Json:
-        return {"artifactManifest": {"id": id, "file": self._slot(id, "wandb_manifest.json")}}
-
     def CreateArtifactManifest(self, variables: Json) -> Json:
-        return {"createArtifactManifest": self._manifest(variables["artifactID"])}
-
-    def UpdateArtifactManifest(self, variables: Json) -> Json:
-        return {"updateArtifactManifest": self._manifest(variables["artifactManifestID"])}
+        id = variables["artifactID"]
+        return {
+            "createArtifactManifest": {"artifactManifest": {"id": id, "file": self._slot(id, "wandb_manifest.json")}}
+        }
 
     def CreateArtifactFiles(self, variables: Json) -> Json:
         edges = [
@@ -198,7 +191,7 @@ class Backend:
             "metadata": json.loads(artifact.get("metadata") or "{}"),
             "files": {name: entry.get("ref") for name, entry in contents.items()},
         }
-        return {"commitArtifact": {"artifact": {"id": id, "digest": artifact["digest"]}}}
+        return {"commitArtifact": {"artifact": {"id": id}}}
 
     # Sweeps
 
@@ -215,6 +208,4 @@ class Backend:
             commands = []
         elif self._trials:
             commands = [{"type": "run", "run_id": f"trial{len(self._trials)}", "args": self._trials.pop(0)}]
-        return {"agentHeartbeat": {"agent": {"id": "agent"}, "commands": json.dumps(commands)}}
-
-    AgentHeartbeat = Heartbeat
+        return {"agentHeartbeat": {"commands": json.dumps(commands)}}

@@ -45,10 +45,10 @@ def main(as_json: bool, online: bool) -> int:
     folder = SharedFolder(tempfile.mkdtemp(prefix="lightning-wandb-xla-check-"))
     mode = "online" if online else "offline"
     exit_code = _run("train", folder.path, hardware, mode)
-    if exit_code == 0:
-        _run("time_steps", folder.path, hardware, "offline", "--layout=1x1", "--device-time=0.03")
     ranks = list(folder.read_all("core-").values())
     guarantees = judge(exit_code, read_runs(folder.path), ranks, folder.read("main") or {})
+    if exit_code == 0:
+        _run("time_steps", folder.path, hardware, "offline", "--layout=1x1", "--device-time=0.03")
     processes, has_passed = len({rank["pid"] for rank in ranks}), all(guarantees.values())
     report = {
         "versions": {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}},

@@ -4,7 +4,6 @@ import os
 import re
 import statistics
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -48,11 +47,11 @@ class Model(L.LightningModule):
     def on_train_epoch_start(self) -> None:
         """The set-up does not count: torch-xla's own broadcast has another graph on each rank."""
         if xla.is_running():
-            self.graphs_before = len(_graphs_so_far())
+            _graph_log().write_text("")
 
     def on_train_epoch_end(self) -> None:
         if xla.is_running():
-            self.facts["graphs"] = _graphs_so_far()[self.graphs_before :]
+            self.facts["graphs"] = re.findall(r"Graph Hash: (\w+)", _graph_log().read_text())
 
     def test_step(self, batch: Tensor) -> None:
         self.log("test", self.linear(batch).mean(), sync_dist=True)
@@ -66,8 +65,13 @@ class Model(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.05)
 
     def on_train_end(self) -> None:
-        self.facts.update(ordinal=self.global_rank, pid=os.getpid(), device=str(self.device))
-        self.facts.update(rank=int(rank_zero_only.rank), writes=bool(wandb.run))  # type: ignore[attr-defined]
+        self.facts.update(
+            ordinal=self.global_rank,
+            pid=os.getpid(),
+            device=str(self.device),
+            rank=int(rank_zero_only.rank),  # type: ignore[attr-defined]
+            writes=bool(wandb.run),
+        )
         self.report(f"core-{self.global_rank:06}", self.trainer)
 
     def report(self, name: str, trainer: L.Trainer) -> None:
@@ -98,16 +102,15 @@ def train(hardware: str, folder: str) -> None:
     trainer.test(model, verbose=False)
 
 
-def _graphs_so_far() -> list[str]:
-    """Return the hashes of the graphs that the caller's device has been given, from torch-xla's debugging log."""
+def _graph_log() -> Path:
+    """Return the file in which torch-xla lists the graphs that the caller's device is given."""
     (device,) = xla.native()._xla_real_devices([xla.native()._xla_get_default_device()])
-    log = Path(f"{os.environ['XLA_SAVE_TENSORS_FILE']}.{device.partition(':')[2]}")
-    return re.findall(r"Graph Hash: (\w+)", log.read_text()) if log.exists() else []
+    return Path(f"{os.environ['XLA_SAVE_TENSORS_FILE']}.{device.partition(':')[2]}")
 
 
 def time_steps(hardware: str, folder: str) -> None:
     """Report how long a step takes with logging, as a part of one without."""
-    with tempfile.TemporaryDirectory() as scratch, XlaSafeWandbLogger(save_dir=scratch) as logger:
+    with XlaSafeWandbLogger(save_dir=folder) as logger:
         accelerator = hardware.replace("emulator", "tpu")
         fabric = L.Fabric(accelerator=accelerator, loggers=logger)
         fabric.launch(_time_steps, _WIDTHS[hardware], folder)  # type: ignore[arg-type]
@@ -118,9 +121,9 @@ def _time_steps(fabric: L.Fabric, width: int, folder: str) -> None:
     model, optimizer = fabric.setup(layers, torch.optim.SGD(layers.parameters()))
     batch = torch.ones(2 * width, width).to(fabric.device)
 
-    def seconds(logs: bool, steps: int = _TIMED_STEPS) -> float:
+    def seconds(logs: bool) -> float:
         start = time.perf_counter()
-        for step in range(steps):
+        for step in range(_TIMED_STEPS):
             optimizer.zero_grad()
             loss = model(batch).square().mean()
             fabric.backward(loss)
@@ -131,7 +134,7 @@ def _time_steps(fabric: L.Fabric, width: int, folder: str) -> None:
         loss.item()  # so that the device is idle again
         return time.perf_counter() - start
 
-    seconds(True, 5)  # to compile
+    seconds(True)  # to compile
     ratio = statistics.median(seconds(True) / seconds(False) for _ in range(_TIMED_ROUNDS))
     if fabric.local_rank == 0:
         SharedFolder(folder).write("timing", round(ratio, 3))

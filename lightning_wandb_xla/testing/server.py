@@ -1,6 +1,5 @@
 """A test double of the W&B server, which the real wandb client talks to over loopback."""
 
-import gzip
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -62,19 +61,12 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def _body(self) -> bytes:
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        while self.headers["Transfer-Encoding"] == "chunked":
-            size = int(self.rfile.readline(), 16)
-            body += self.rfile.read(size + 2)[:size]
-            if size == 0:
-                break
-        return gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body
+        return self.rfile.read(int(self.headers.get("Content-Length", 0)))
 
     def do_POST(self) -> None:
         status, answer = self.server.owner._answer(self.path, self._body())
         data = json.dumps(answer).encode()
         self.send_response(status)
-        self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
         self.wfile.write(data)

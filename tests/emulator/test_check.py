@@ -2,7 +2,7 @@ import importlib.util
 import json
 
 import pytest
-from harness import STEP, Job
+from harness import QUICK_COMPILER, STEP, Job
 
 from lightning_wandb_xla.testing import Run, check, read_runs
 
@@ -11,7 +11,7 @@ COMMAND = {"prefix": ["-m", "lightning_wandb_xla"]}
 
 @pytest.mark.slow
 def test_it_passes_and_stays_offline(tmp_path, server):
-    report = json.loads(Job(tmp_path, "check", "--json", env=server.env, **COMMAND).wait().output)
+    report = json.loads(Job(tmp_path, "check", "--json", env=server.env | QUICK_COMPILER, **COMMAND).wait().output)
     expected = ("emulator", "4x2", 8) if importlib.util.find_spec("torch_xla") else ("cpu", "2x1", 2)
     assert (report["hardware"], report["layout"], len(report["cores"])) == expected
     assert (

@@ -1,5 +1,6 @@
 """The emulator's collectives give plain torch's numbers, and fail where a TPU would hang."""
 
+import os
 import re
 import socket
 import textwrap
@@ -124,8 +125,8 @@ def test_a_call_that_xla_would_refuse(settings, message):
 
 @pytest.fixture
 def address(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)  # A socket's path has to be short.
-    return "cores"
+    monkeypatch.chdir(tmp_path)
+    return f"test-cores-{os.getpid()}"
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -133,6 +134,13 @@ def test_a_core_that_never_starts(address, tmp_path, rank):
     with pytest.raises(CollectiveError, match="Not all 2 cores had started after 0.01 s"):
         Network(address, rank, 2, 0.01)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_core_refuses_another_users_process(address, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: -1)
+    with ThreadPoolExecutor(2) as pool:
+        tasks = [pool.submit(Network, address, rank, 2, 60) for rank in range(2)]
+    assert [type(task.exception()) for task in tasks] == [PermissionError] * 2
 
 
 def test_messages_larger_than_a_socket_holds_cross_and_precede_the_exit_notice(address):
@@ -149,7 +157,7 @@ def test_messages_larger_than_a_socket_holds_cross_and_precede_the_exit_notice(a
 @pytest.mark.parametrize(("dies", "reason"), [(True, "its process has ended"), (False, "had not joined it after")])
 def test_a_core_that_dies_or_stays_away(address, dies, reason):
     with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(f"{address}-0-1")
+        listener.bind(f"\0{address}-0-1")
         listener.listen()
         network = Network(address, 1, 2, 9999 if dies else 0.01)
         with listener.accept()[0] as other, pytest.raises(PeerGone) as caught:

@@ -80,8 +80,12 @@ def test_a_read_waits_for_the_device_time_of_each_step(setups):
 
 
 def test_once_a_device_trains_only_a_sync_after_a_backward_pass_is_a_step(monkeypatch):
-    calls, slept, clock = [], [], device_time.Clock(0)
-    pending = types.SimpleNamespace(_check_device_tensor_need_materialization=lambda device: [device == "xla:0"])
+    calls, slept, clock = [], [], device_time.Clock()
+    pending = types.SimpleNamespace(
+        _xla_get_default_device=lambda: "xla:0",
+        _check_device_tensor_need_materialization=lambda device: [device == "xla:0"],
+    )
+    monkeypatch.setattr(device_time.xla, "is_running", lambda: True)
     monkeypatch.setattr(device_time.xla, "native", lambda: pending)
     monkeypatch.setattr(device_time, "_seconds", 1000)
     monkeypatch.setattr(device_time.host_call, "call", lambda label, *call: calls.append(call[:2]))

@@ -199,16 +199,14 @@ def _whole_size(group: str) -> int:
 
 def _like(given: Tensor, result: Tensor) -> Tensor:
     """Keep the input's ``requires_grad``, as torch-xla's results do, though no gradient flows through them."""
-    return result.requires_grad_() if given.requires_grad else result
+    return result.requires_grad_(given.requires_grad)
 
 
 def _fill(outputs: list[Tensor], results: list[Tensor], token: object = None) -> object:
     """Write the results to the outputs behind autograd's back, as torch-xla does."""
     with torch.no_grad(), torch.autograd._unsafe_preserve_version_counter(tuple(outputs)):
         for output, result in zip(outputs, results, strict=True):
-            if result.shape != output.shape:
-                result = result.reshape(output.shape)
-            output.copy_(result)
+            output.copy_(result.reshape(output.shape))
     return token
 
 

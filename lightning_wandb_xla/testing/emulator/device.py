@@ -122,28 +122,22 @@ class EmulatedRank:
         ]
 
     def _meet(self, call: CollectiveCall, inputs: list[Tensor]) -> tuple[CollectiveCall, list[Tensor]]:
-        answers = self._network.exchange(call.collective.members, (call, list(map(_as_bytes, inputs))))
+        answers = self._network.exchange(call.collective.members, (call, list(map(host_call.as_bytes, inputs))))
         calls = [theirs for theirs, _ in answers]
         messages.require_match(calls)
         self._differing_lines = messages.differing_lines(calls) or self._differing_lines
         if call.read and any(other.read != call.read for other in calls):
             call = call._replace(lone_read=call.read)  # it does harm only once this rank repeats the collective
         return call, [
-            call.collective.result(self.global_rank, [_from_bytes(data[i], like) for _, data in answers])
+            call.collective.result(
+                self.global_rank, [host_call.as_tensor((like.shape, like.dtype), data[i]) for _, data in answers]
+            )
             for i, like in enumerate(inputs)
         ]
 
     def _fail(self, message: str) -> None:
         self._error = message + self._differing_lines
         self._network.close(ExitNotice(self._error, failed=True))
-
-
-def _as_bytes(tensor: Tensor) -> bytes:
-    return tensor.flatten().view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
-
-
-def _from_bytes(data: bytes, like: Tensor) -> Tensor:
-    return torch.frombuffer(bytearray(data), dtype=like.dtype).view(like.shape) if data else like
 
 
 def take_over_collectives() -> None:
@@ -154,8 +148,12 @@ def take_over_collectives() -> None:
     """
     collectives.substitute(_call)
     patches.apply()
-    reads = {name: functools.partial(_read, name) for name in ("_to_copy", "_local_scalar_dense")}
-    collectives.replace_kernels("aten", "AutogradXLA", **reads)
+    collectives.replace_kernels(
+        "aten",
+        "AutogradXLA",
+        _to_copy=functools.partial(_read, "_to_copy"),
+        _local_scalar_dense=functools.partial(_read, "_local_scalar_dense"),
+    )
 
 
 def read_in_turn() -> None:
@@ -171,9 +169,10 @@ def _call(name: str, tensors: list[Tensor], **settings: object) -> list[Tensor]:
     if not tensors:
         return []
     devices = {tensor.device for tensor in tensors}
-    if len(devices) > 1 or tensors[0].device.type != "xla" or tensors[0].device.index not in _ranks:
+    device, *others = devices
+    if others or device.type != "xla" or device.index not in _ranks:
         raise ValueError(f"{name} needs tensors on the core's XLA device, and got {sorted(map(str, devices))}.")
-    return _ranks[tensors[0].device.index].call(name, tensors, **settings)
+    return _ranks[device.index].call(name, tensors, **settings)
 
 
 def _tell(device: int, event: Callable[[EmulatedRank], None]) -> None:
@@ -198,8 +197,7 @@ def _set_token(original: Callable[[str, object], None], device: str, token: obje
 def _read_many(original: Callable[[list[Tensor]], list[Tensor]], tensors: list[Tensor]) -> list[Tensor]:
     results = original(tensors)
     for tensor in tensors:
-        if tensor.device.type == "xla":
-            _tell(tensor.device.index, EmulatedRank.raise_error)
+        _tell(tensor.device.index, EmulatedRank.raise_error)
     return results
 
 

@@ -6,27 +6,24 @@ torch-xla then counts chips, devices and hosts as it does on a TPU.
 import atexit
 import contextlib
 import dataclasses
-import functools
 import importlib.util
 import itertools
 import os
 import re
-import shutil
 import sys
-import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
 
 import torch
 
+from lightning_wandb_xla import loop
 from lightning_wandb_xla.rank import Rank
 from lightning_wandb_xla.testing.emulator import device, device_time, host_call, machine
 from lightning_wandb_xla.testing.emulator.collectives import CollectiveError
 from lightning_wandb_xla.testing.emulator.device import EmulatedRank
-from lightning_wandb_xla.testing.emulator.machine import TIMEOUT, Machine
+from lightning_wandb_xla.testing.emulator.machine import Machine
 from lightning_wandb_xla.util import process, xla
 from lightning_wandb_xla.util.patch import FABRICS, Patches, wrapped
 
@@ -38,7 +35,9 @@ _worker: int | None = None
 _launches = itertools.count()
 
 
-def emulate(layout: str = "v3-8", *, first_core: int = 0, timeout: float = TIMEOUT, device_time: float = 0.0) -> None:
+def emulate(
+    layout: str = "v3-8", *, first_core: int = 0, timeout: float = Machine.timeout, device_time: float = 0.0
+) -> None:
     """Make this process the main process of an emulated TPU host. Call it before anything uses an XLA device.
 
     Args:
@@ -117,8 +116,8 @@ def _substitute_topology() -> None:
     # This one refuses the CPU.
     runtime.get_master_ip = lambda: "localhost"
     native = xla.native()
-    for name in ("_xla_get_default_device_ordinal", "_xla_get_device_ordinal"):
-        _renumber(native, name, _global_rank)
+    _renumber(native, "_xla_get_default_device_ordinal", _global_rank)
+    _renumber(native, "_xla_get_device_ordinal", _global_rank)
     for name in ("global_device_count", "global_runtime_device_count"):
         _renumber(runtime, name, lambda _: _tpu.world_size)
     _renumber(native, "_xla_get_process_index", lambda _: _worker, lambda _: _tpu.host)
@@ -180,20 +179,26 @@ def _launch(
     original(spawned, _Launched(_tpu, _next_address(), function), *args, **kwargs)
 
 
-class _Launched(NamedTuple):
+@dataclasses.dataclass
+class _Launched:
     """A function for each rank to run. It brings the emulator along, since a spawned worker inherits nothing."""
 
     tpu: Machine
     address: str
     function: Callable[..., object]
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return _unpickle, tuple(self)
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """Install the emulator in a worker, before torch-xla sets it up. The main module may have other settings."""
+        vars(self).update(state)
+        install(self.tpu)
+        _configure(self.tpu)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         if _worker is None:  # with nprocs=1 the main process runs the function itself, on one device
             return self.function(*args, **kwargs)
         device.read_in_turn()
+        if _tpu.device_time:
+            loop.listen(device_time.Clock())
         rank = _start_rank(self.address)
         try:
             with examined(Rank(rank.global_rank, _tpu.world_size, 0, 0)):
@@ -203,13 +208,6 @@ class _Launched(NamedTuple):
             raise
         rank.leave(None)
         return result
-
-
-def _unpickle(tpu: Machine, address: str, function: Callable[..., object]) -> _Launched:
-    """Install the emulator in a worker, before torch-xla sets it up. The main module may have used other settings."""
-    install(tpu)
-    _configure(tpu)
-    return _Launched(tpu, address, function)
 
 
 def _become_worker(index: int) -> None:
@@ -247,21 +245,5 @@ def examined(rank: Rank) -> contextlib.AbstractContextManager[None]:
 
 
 def _next_address() -> str:
-    """Return how the paths of one launch's sockets begin."""
-    return f"{_tpu.sockets or _make_folder()}/{next(_launches)}"
-
-
-@functools.cache
-def _make_folder() -> str:
-    if machine.is_under_torchrun():
-        # Another of its processes may still have a socket in the folder. The last one finds it empty.
-        folder, remove = machine.make_torchrun_folder(), os.rmdir
-    else:
-        folder, remove = tempfile.mkdtemp(prefix="emulated-tpu-"), shutil.rmtree
-
-    @process.at_child_exit  # unlike atexit, it does not act in a fork
-    def clean_up() -> None:
-        with contextlib.suppress(OSError):
-            remove(folder)
-
-    return folder
+    """Return how the names of one launch's sockets begin."""
+    return f"emulated-tpu-{_tpu.job or process.unique_name(os.getpid())}-{next(_launches)}"

@@ -37,7 +37,8 @@ _BALLAST = 2048
 _POINTER = ctypes.c_void_p
 _TARGET = ctypes.CFUNCTYPE(None, ctypes.POINTER(_POINTER), ctypes.POINTER(_POINTER))
 _targets: dict[str, object] = {}
-_functions: list[Function] = []
+#: By their hashes.
+_functions: dict[int, Function] = {}
 _lock = threads.new_lock()
 patches = Patches()
 _NEEDS_GIL = "A compiled step waits for the device's lock with the GIL, which the graph that holds the lock needs."
@@ -82,20 +83,18 @@ def call(label: str, function: Function, number: int, inputs: Sequence[Tensor], 
     It runs in a thread of XLA's, and must not raise. The label is a part of the graph's hash. The function and the
     number travel as data, so that ranks have the same graphs, and a new number compiles nothing.
     """
-    with _lock:
-        if function not in _functions:
-            _functions.append(function)
-    ballast = torch.tensor([~_functions.index(function), ~number], device="cpu").view(torch.int32).repeat(_BALLAST // 4)
-    operands = [ballast.to(inputs[0].device).bitwise_not(), *inputs]
-    given = [_stored_as(tensor) for tensor in operands]
+    _functions[hash(function)] = function
+    ballast = torch.tensor([~hash(function), ~number], device="cpu").view(torch.int32).repeat(_BALLAST // 4)
+    device = inputs[0].device
+    operands = [ballast.to(device).bitwise_not(), *inputs]
+    given = list(map(_stored_as, operands))
     name = "emulated_" + hashlib.sha256(repr((label, given, outputs)).encode()).hexdigest()[:16]
     with _lock:
         if name not in _targets:  # It must be known first, since torch-xla's eager mode runs the call at once.
-            samples = [torch.zeros(1, dtype=dtype, device="cpu").to(inputs[0].device) for _, dtype in outputs]
-            wanted = [(shape, _stored_as(sample)[1]) for (shape, _), sample in zip(outputs, samples, strict=True)]
+            wanted = [_stored_as(torch.empty(shape, dtype=dtype, device=device)) for shape, dtype in outputs]
             _targets[name] = _TARGET(functools.partial(_run, given, wanted))
             find_registry()(name.encode(), _targets[name])
-    shapes, dtypes = [list(shape) for shape, _ in outputs], [dtype for _, dtype in outputs]
+    shapes, dtypes = zip(*outputs, strict=True)
     return native()._xla_custom_call(operands, name, shapes, dtypes, False, "", _API_VERSION, {})
 
 
@@ -106,10 +105,21 @@ def _stored_as(tensor: Tensor) -> Spec:
     return tuple(tensor.shape), xla_builder.Op.to_torch_type(xla_builder.tensor_shape(tensor).dtype)
 
 
+def as_bytes(tensor: Tensor) -> bytes:
+    """Return the data of one of a host call's inputs."""
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+
+
+def as_tensor(spec: Spec, source: bytes | int) -> Tensor:
+    """Return a copy of the bytes, or of those at an address."""
+    shape, dtype = spec
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    ctypes.memmove(tensor.data_ptr(), source, tensor.nbytes)
+    return tensor
+
+
 def _run(given: list[Spec], wanted: list[Spec], out: Any, operands: Any) -> None:
-    ballast, *inputs = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in given]
-    for i, tensor in enumerate([ballast, *inputs]):
-        ctypes.memmove(tensor.data_ptr(), operands[i], tensor.nbytes)
+    ballast, *inputs = map(as_tensor, given, operands)
     function, number = ballast.view(torch.int64)[:2].tolist()
     results = _functions[function](number, inputs)
     places = [out] if len(wanted) == 1 else out[: len(wanted)]  # Several outputs come as an array of pointers.

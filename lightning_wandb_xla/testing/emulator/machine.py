@@ -1,12 +1,9 @@
 """The shape of an emulated TPU, as one of its hosts sees it, and its place under ``torchrun``."""
 
 import dataclasses
-import hashlib
 import math
 import os
 import re
-import tempfile
-from pathlib import Path
 from typing import Any
 
 #: Processes and threads a host, torch-xla's name for the machine, and GiB of memory a core.
@@ -16,7 +13,6 @@ LAYOUTS = {
     "v4-8": (4, 1, "v4-8", 32),
     "v5e-8": (8, 1, "v5litepod-8", 16),
 }
-TIMEOUT = 120.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,10 +25,10 @@ class Machine:
     host: int = 0
     slices: int = 1
     first_core: int = 0
-    timeout: float = TIMEOUT
+    timeout: float = 120.0
     device_time: float = 0.0
-    #: The folder for the ranks' sockets, if several hosts share one.
-    sockets: str | None = None
+    #: What tells the job from others on this computer, if it has several main processes.
+    job: str | None = None
     #: With ``--diagnose``, the folder for the ranks' evidence.
     evidence: str | None = None
 
@@ -95,38 +91,26 @@ class Machine:
 # torchrun, which starts each rank's process itself
 
 
-def is_under_torchrun() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ
-
-
 def torchrun_processes() -> int:
-    """Return how many processes it has started on this host."""
-    return int(os.environ["LOCAL_WORLD_SIZE"])
+    """Return how many processes it has started on this host, or 0 if it has not started this one."""
+    return int(os.environ["LOCAL_WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 0
 
 
 def torchrun_started_ranks() -> bool:
     """Whether each of torchrun's processes is a rank. With one a host, the script is a main process like any other."""
-    return is_under_torchrun() and torchrun_processes() > 1
+    return torchrun_processes() > 1
 
 
 def place(tpu: Machine) -> Machine:
     """Return the machine as this process sees it. Each of torchrun's nodes is a host."""
-    if not is_under_torchrun():
-        return tpu
     count = torchrun_processes()
+    if not count:
+        return tpu
     if count > 1 and (tpu.processes, tpu.threads) != (count, 1):
         raise ValueError(f"torchrun started {count} processes, and each can have one core. Use the layout {count}x1.")
-    return dataclasses.replace(tpu, hosts=int(os.environ["GROUP_WORLD_SIZE"]), host=int(os.environ["GROUP_RANK"]))
-
-
-def make_torchrun_folder() -> str:
-    """Return a folder that is the same for every process of the job, though none of them can tell the others."""
-    names = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT")
-    job = hashlib.sha256(repr([os.getuid(), *map(os.getenv, names)]).encode()).hexdigest()
-    path = Path(tempfile.gettempdir(), f"emulated-tpu-{job:.12}")
-    path.mkdir(mode=0o700, exist_ok=True)
-    # The name can be guessed, and ranks unpickle what they find behind the sockets.
-    found = path.lstat()
-    if found.st_uid != os.getuid() or found.st_mode & 0o022:
-        raise PermissionError(f"Other users can write to {path}. Remove it, or set TMPDIR.")
-    return str(path)
+    return dataclasses.replace(
+        tpu,
+        hosts=int(os.environ["GROUP_WORLD_SIZE"]),
+        host=int(os.environ["GROUP_RANK"]),
+        job=os.environ["MASTER_PORT"],
+    )

@@ -1,10 +1,9 @@
 """How far an emulated rank has come. A collective's error gives it, since uneven data is a common cause."""
 
+import collections
 import weakref
 from collections.abc import Iterable
 from typing import NamedTuple
-
-from torch.optim import Optimizer
 
 from lightning_wandb_xla import loop
 from lightning_wandb_xla.util import frames
@@ -24,29 +23,27 @@ class Progress(NamedTuple):
     is_exhausted: bool
 
 
-class ProgressCounter(loop.LoopListener):
+class ProgressCounter(loop.StepTimer):
     """Counts the optimizer steps and the batches of the thread that it listens to."""
 
     follows_loop = True
+    _is_exhausted = False
 
     def __init__(self, rank: int) -> None:
-        self._rank, self._steps, self._is_exhausted = rank, 0, False
-        self._batches: dict[int, int] = {}
+        self._rank = rank
+        self._batches: collections.Counter[int] = collections.Counter()
         self._passes: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
-    def after_step(self, optimizer: Optimizer) -> None:
-        self._steps += 1
-
     def on_batch(self, loader: object, waited: float, is_exhausted: bool) -> None:
-        number = self._passes.setdefault(loader, max(self._batches, default=0) + 1)
-        batches = {**self._batches, number: self._batches.get(number, 0) + (not is_exhausted)}
-        self._batches, self._is_exhausted = dict(sorted(batches.items())[-_KEPT_PASSES:]), is_exhausted
+        number = self._passes.setdefault(loader, len(self._batches))
+        self._batches[number] += not is_exhausted
+        self._is_exhausted = is_exhausted
 
     def now(self, has_returned: bool = False) -> Progress:
         """Return the counts. Lightning asks a loader for no more than its length, so only the stack shows the end."""
         calls = ((frame.f_code.co_filename.rpartition("/")[2], frame.f_code.co_name) for frame in frames.outwards())
         has_ended = self._is_exhausted or has_returned or any(call in _EPOCH_ENDS for call in calls)
-        return Progress(self._rank, self._steps, self._batches, has_ended)
+        return Progress(self._rank, self.step, dict(list(self._batches.items())[-_KEPT_PASSES:]), has_ended)
 
 
 def compare(progress: Iterable[Progress]) -> str:
