@@ -39,7 +39,7 @@ def launch(seed):
     due = common.tags(STEPS if fault is None else at - 6 if (fault, nodes) == ("kill", 1) else at)
     preempted = str(fault).startswith("sigterm")
     # On the first node, rank 0 may exit with its lost peer's error, or be stopped by torchrun before that.
-    codes = {1, 143} if fault and nodes == 2 else {143 if preempted else int(bool(fault))}
+    codes = {1, 143} if fault and nodes == 2 and not preempted else {143 if preempted else int(bool(fault))}
     if fault is None or preempted:
         is_blamed_rightly = failure is None and not run.tags
     elif fault == "raise":

@@ -415,7 +415,7 @@ def test_a_script_sees_no_difference(tmp_path, name):
     assert compare(tmp_path, SAME[name]) == {}
 
 
-@pytest.mark.parametrize("seed", [*cases(range(8)), *cases(range(8, 30), pytest.mark.release)])
+@pytest.mark.parametrize("seed", [*cases(range(4)), *cases(range(4, 30), pytest.mark.release)])
 def test_a_random_script_sees_no_difference(tmp_path, seed):
     script = random_script(seed)
     assert compare(tmp_path, script) == {}, script.source

@@ -31,7 +31,7 @@ _PYTHON = {
     "PYTHONDONTWRITEBYTECODE": "",  # or each process of each job would compile our package again
 }
 #: Compiling takes half of an emulated job's time, and its graphs are tiny. A cold job has the compiler's defaults.
-_QUICK_COMPILER = {
+QUICK_COMPILER = {
     "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
     " --xla_cpu_parallel_codegen_split_count=1 --xla_cpu_use_fusion_emitters=false"
 }
@@ -40,8 +40,8 @@ _READ_LATER = ("WANDB_", "JOB_", "PATH", "TMPDIR", "MASTER_", "SLURM_", "OMPI_",
 _READ_LATER += ("RANK", "LOCAL_RANK", "NODE_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "USE_TORCH_XLA")
 _TORCHRUN = ["-m", "torch.distributed.run"]
 # The environment is copied now, before any test has changed it.
-_PLAIN_SERVER = warm.Server(warm.LIBRARIES, os.environ | _PYTHON | _QUICK_COMPILER)
-_XLA_SERVER = warm.Server(warm.LIBRARIES + warm.XLA_LIBRARIES, os.environ | _PYTHON | _QUICK_COMPILER)
+_PLAIN_SERVER = warm.Server(warm.LIBRARIES, os.environ | _PYTHON | QUICK_COMPILER)
+_XLA_SERVER = warm.Server(warm.LIBRARIES + warm.XLA_LIBRARIES, os.environ | _PYTHON | QUICK_COMPILER)
 
 
 def xla(*values, id=None, slow=False):
@@ -110,7 +110,7 @@ class Job:
                 self.process = subprocess.Popen(command, cwd=self.folder, env=env, start_new_session=True, **streams)
         else:
             server = _XLA_SERVER if layout else _PLAIN_SERVER
-            self.process = warm.Forked(server, command, self.folder.absolute(), env | _QUICK_COMPILER, self._log)
+            self.process = warm.Forked(server, command, self.folder.absolute(), env | QUICK_COMPILER, self._log)
         Job.started.append(self)
 
     def wait(self, code=0, seconds=240, swallows=()):
