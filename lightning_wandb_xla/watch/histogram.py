@@ -48,16 +48,14 @@ class Stats(NamedTuple):
 
 def stats(tensor: Tensor) -> Stats:
     """Measure a tensor that is not on an XLA device."""
-    tensor, zeros = tensor.detach(), 0
-    if tensor.layout != torch.strided:
-        values = tensor.to_sparse_coo().coalesce().values()
-        tensor, zeros = values, tensor.numel() - values.numel()
-    values = Values(tensor)
-    low, high = (min(values.low, 0.0), max(values.high, 0.0)) if zeros else (values.low, values.high)
+    stored = tensor if tensor.layout == torch.strided else tensor.detach().to_sparse_coo().coalesce().values()
+    values, zeros = Values(stored), tensor.numel() - stored.numel()
+    low, high = values.low, values.high
+    if zeros:
+        low, high = min(low, 0.0), max(high, 0.0)
     counts, norm = values.count(low, high)
     if zeros:
-        bin_of_zero = 0 if low == high else min(BINS - 1, int(-low / (high - low) * BINS))
-        counts[bin_of_zero] += zeros
+        counts += zeros * Values(stored.new_zeros(1)).count(low, high)[0]
     return Stats(counts.tolist(), low, high, norm, values.nonfinite)
 
 
@@ -65,19 +63,15 @@ class Values:
     """A dense tensor, or one shard of it, after a first pass that has found the bounds of its finite values."""
 
     def __init__(self, tensor: Tensor) -> None:
-        flat = tensor.detach().reshape(-1)
-        self._chunks = flat.split(CHUNK) if flat.numel() > CHUNK else [flat]
-        self._dirty: set[int] = set()
-        self.low, self.high, self.nonfinite = math.inf, -math.inf, flat.numel()
-        for i, chunk in enumerate(self._chunks):
+        self._chunks = tensor.detach().reshape(-1).split(CHUNK)
+        self.low, self.high, self.nonfinite = math.inf, -math.inf, tensor.numel()
+        for chunk in self._chunks:
             bounds = _bounds(chunk)
             if not all(map(math.isfinite, bounds)):  # rare, and the only case that needs a mask
-                self._dirty.add(i)
                 chunk = chunk[chunk.isfinite()]
                 bounds = _bounds(chunk)
-            if chunk.numel():
-                self.low, self.high = min(self.low, bounds[0]), max(self.high, bounds[1])
-                self.nonfinite -= chunk.numel()
+            self.low, self.high = min(self.low, bounds[0]), max(self.high, bounds[1])
+            self.nonfinite -= chunk.numel()
 
     def count(self, low: float, high: float) -> tuple[np.ndarray, float]:
         """Return the finite values' counts in the bins between these bounds, which hold them all, and their norm."""
@@ -85,8 +79,9 @@ class Values:
         scale = 1.0 if _is_moderate(low, high) else magnitude(low, high)
         if self.low > self.high:  # no value is finite
             return counts, norm
-        for i, chunk in enumerate(self._chunks):
-            chunk = chunk[chunk.isfinite()] if i in self._dirty else chunk
+        for chunk in self._chunks:
+            if self.nonfinite:
+                chunk = chunk[chunk.isfinite()]
             if scale != 1:
                 chunk = chunk.double() / scale
             elif chunk.dtype != torch.float64:
@@ -144,4 +139,4 @@ def _bin(values: Tensor, low: Tensor | float, width: Tensor | float) -> Tensor:
 
 
 def _bounds(chunk: Tensor) -> list[float]:
-    return [bound.item() for bound in chunk.aminmax()] if chunk.numel() else [0.0, 0.0]
+    return [bound.item() for bound in chunk.aminmax()] if chunk.numel() else [math.inf, -math.inf]

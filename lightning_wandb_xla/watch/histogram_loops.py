@@ -46,11 +46,21 @@ def constant(like: Op, value: float, dtype: str = "f32") -> Op:
     return constant(like, struct.unpack("i", struct.pack("f", value))[0], "s32").bitcast(dtype)
 
 
+def element(vector: Op, index: int) -> Op:
+    return vector.slice_in_dim(index, index + 1, 0).reshape([])
+
+
+def _row(table: Op, index: Op) -> Op:
+    """An index past the end gives the last row."""
+    width = table.shape().sizes[1]
+    return table.dynamic_slice([index, constant(index, 0, "s32")], [1, width]).reshape([width])
+
+
 def fold(update: Update, tables: list[Op], device: Op, tensors: Sequence[Op], layouts: Sequence[Layout]) -> list[Op]:
     """Run ``rows = update(values, mask, *rows)`` over the blocks of each tensor, with that tensor's row of each table.
 
     Equal layouts must be adjacent to share a loop, and ``device`` is this device's number among those with a shard.
-    The values are in float32. Over all blocks and devices, the mask is true once for each value of a tensor.
+    The values are in float32. Over all blocks and devices, the mask is true once for each finite value.
     """
     first = 0
     for layout, alike in itertools.groupby(layouts):
@@ -63,13 +73,14 @@ def fold(update: Update, tables: list[Op], device: Op, tensors: Sequence[Op], la
 
 def _fold_alike(update: Update, tables: list[Op], first: int, tensors: Sequence[Op], extents: Op) -> list[Op]:
     def body(index: Op, tables: list[Op], tree: Op, extents: Op) -> list[Op]:
-        at = [index + constant(index, first, "s32"), constant(index, 0, "s32")]
-        widths = [table.shape().sizes[1] for table in tables]
-        rows = [table.dynamic_slice(at, [1, n]).reshape([n]) for table, n in zip(tables, widths, strict=True)]
-        zero = constant(index, 0, "s32")
+        place, zero = index + constant(index, first, "s32"), constant(index, 0, "s32")
+        rows = [_row(table, place) for table in tables]
         bits = [(index & constant(index, 1 << bit, "s32")) > zero for bit in range((len(tensors) - 1).bit_length())]
         rows = _fold_blocks(update, rows, tensors[0].shape().sizes, tree, extents, *bits)
-        return [table.dynamic_update_slice(row.broadcast([1]), at) for table, row in zip(tables, rows, strict=True)]
+        return [
+            table.dynamic_update_slice(row.broadcast([1]), [place, zero])
+            for table, row in zip(tables, rows, strict=True)
+        ]
 
     return _repeat(len(tensors), body, tables, _tree(tensors), extents)
 
@@ -108,8 +119,10 @@ def _fold_blocks(update: Update, rows: list[Op], shape: Sequence[int], tree: Op,
             start = index.cast(dtype) / number(math.prod(grid[axis + 1 :])) % number(grid[axis]) * number(step)
             begins.append(start.min(number(size - step)))  # The last block overlaps the one before it.
             position = Op.iota(index.builder(), xb.mkshape(dtype, block), axis) + begins[-1]
-            mask &= (position >= start) & (position < extents.slice_in_dim(axis, axis + 1, 0).reshape([]))
-        return update(_pick(tree, *begins, *bits, block=block).cast("f32"), mask, *rows)
+            mask &= (position >= start) & (position < element(extents, axis))
+        values = _pick(tree, *begins, *bits, block=block).cast("f32")
+        infinity = constant(index, math.inf)
+        return update(values, mask & (values > -infinity) & (values < infinity), *rows)
 
     return _repeat(math.prod(grid), body, rows, tree, extents, *bits)
 
@@ -128,10 +141,8 @@ def _extents(layout: Layout, device: Op) -> Op:
         for place, holder in np.ndenumerate(holders):
             table[holder] = layout.shape - steps * place
     else:
-        return Op.constant(device.builder(), torch.tensor(layout.shape, dtype=dtype))
-    at = [device.reshape([]), constant(device, 0, "s32")]
-    row = Op.constant(device.builder(), torch.tensor(table, dtype=dtype)).dynamic_slice(at, [1, table.shape[1]])
-    return row.reshape([table.shape[1]])
+        table = np.array([layout.shape])
+    return _row(Op.constant(device.builder(), torch.tensor(table, dtype=dtype)), device.reshape([]))
 
 
 def _repeat(times: int, body: Update, state: list[Op], *fixed: Op) -> list[Op]:

@@ -9,11 +9,13 @@ the bounds of the whole tensor are known, so the devices all-reduce the bounds, 
 therefore run the graph. If no tensor is sharded, it holds no collective.
 """
 
+import collections
 import contextlib
 import itertools
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch_xla.core.xla_builder as xb
 import torch_xla.distributed.spmd as xs
@@ -24,12 +26,17 @@ from torch_xla.core.xla_builder import Op
 
 from lightning_wandb_xla.watch import xla_shards
 from lightning_wandb_xla.watch.histogram import BINS, Stats
-from lightning_wandb_xla.watch.histogram_loops import Layout, constant, fold
+from lightning_wandb_xla.watch.histogram_loops import Layout, constant, element, fold
 from lightning_wandb_xla.watch.xla_shards import Ring, Shard
 
 _SIDE = math.isqrt(BINS)
 #: A TPU only emulates 64-bit integers, so a count is two 32-bit digits in this base. 32,768 devices can add theirs up.
 _BASE = 1 << 16
+#: Values are divided by their largest magnitude, so that neither their range nor their squares overflow. That stays
+#: within these limits, since XLA may divide by a reciprocal.
+_LEAST_SCALE, _MOST_SCALE = 1e-30, 1e30
+#: Begins a row of the result: its tensor's place in the caller's order, and the two digits of its size.
+Label = Sequence[int]
 
 
 def compute(tensors: Sequence[Tensor], shards: Sequence[Shard | None] = ()) -> Tensor:
@@ -37,124 +44,87 @@ def compute(tensors: Sequence[Tensor], shards: Sequence[Shard | None] = ()) -> T
 
     ``shards`` says of each whether it is one of FSDP's parts.
     """
-    layouts, sizes = [], []
-    by_way: dict[Ring | bool, list[int]] = {}
-    way: Ring | bool
+    by_ring = collections.defaultdict(list)
     for i, (tensor, shard) in enumerate(itertools.zip_longest(tensors, shards)):
         layout = Layout(tuple(tensor.shape), str(tensor.dtype), xla_shards.sharding(tensor))
-        size, way = tensor.numel(), bool(layout.sharding)
+        size = tensor.numel()
+        ring = None if layout.sharding else xla_shards.ALONE
         if shard:
             layout = layout._replace(parts=(shard.ring.size, shard.length))
-            size, way = shard.length * math.prod(tensor.shape[1:]), shard.ring
-        layouts.append(layout)
-        sizes.append(size)
-        by_way.setdefault(way, []).append(i)
-    parts, order = [], []
+            size, ring = shard.length * math.prod(tensor.shape[1:]), shard.ring
+        by_ring[ring].append((layout, (i, *divmod(size, _BASE)), tensor))
     own_order = xla_shards.own_order(tensors[0].device) if any(shards) else contextlib.nullcontext()
     with own_order:
-        for way, indices in by_way.items():
-            indices.sort(key=layouts.__getitem__)
-            inputs, alike = [tensors[i] for i in indices], [layouts[i] for i in indices]
-            if isinstance(way, Ring):
-                parts.append(_in_ring(*inputs, layouts=alike, ring=way))
-            else:
-                measure = _sharded if way else _WHOLE
-                parts.append(measure(*inputs, layouts=alike))
-            order += indices
-    return _LABEL(*parts, labels=[(i, *divmod(sizes[i], _BASE)) for i in order])
+        return torch.cat([_measure(ring, *zip(*sorted(members), strict=True)) for ring, members in by_ring.items()])
 
 
 def decode(result: Tensor) -> list[Stats]:
     """Return each tensor's statistics, from a copy of ``compute``'s result on the host."""
     rows = result.numpy()
     rows = rows[rows[:, 0].argsort()]
-    sizes = rows[:, 1].astype("int64") * _BASE + rows[:, 2]
-    counts = rows[:, 3 : 3 + BINS].astype("int64") * _BASE + rows[:, 3 + BINS : -4]
-    columns = (counts, rows[:, -4:].view("float32"), sizes - counts.sum(1))
-    return [
-        Stats(bins, -minus_low, high, scale * math.sqrt(squares), nonfinite)
-        for bins, (minus_low, high, scale, squares), nonfinite in zip(*(c.tolist() for c in columns), strict=True)
-    ]
+    digits = rows.astype("int64")
+    counts = digits[:, 3 : 3 + BINS] * _BASE + digits[:, 3 + BINS : -3]
+    nonfinite = digits[:, 1] * _BASE + digits[:, 2] - counts.sum(1)
+    minus_low, high, squares = rows[:, -3:].view("float32").astype(float).T
+    norms = np.sqrt(squares) * np.maximum(minus_low, high).clip(_LEAST_SCALE, _MOST_SCALE)
+    return list(map(Stats, *(column.tolist() for column in (counts, -minus_low, high, norms, nonfinite))))
 
 
-def _sharded(*tensors: Tensor, layouts: list[Layout]) -> Tensor:
-    """Do what ``_whole`` does in pieces, since the builder has no all-reduce."""
-    devices = xr.global_runtime_device_count()
-    mesh = xs.Mesh(list(range(devices)), (devices,))
-    numbers = torch.arange(devices, dtype=torch.int32, device=tensors[0].device)
-    device = xs.enable_manual_sharding(numbers, (0,), mesh=mesh).global_tensor
-    shards = [xla_shards.own_shard(tensor) for tensor in tensors]
-    bounds = xla_shards.all_reduce_in_spmd("max", _BOUNDS(device, *shards, layouts=layouts), devices)
-    sums = (
-        xla_shards.all_reduce_in_spmd("sum", one, devices) for one in _SUMS(bounds, device, *shards, layouts=layouts)
-    )
-    rows = _PACK(bounds, *sums)
+def _measure(
+    ring: Ring | None, layouts: Sequence[Layout], labels: Sequence[Label], tensors: Sequence[Tensor]
+) -> Tensor:
+    """Measure tensors that one ring holds, or if there is none, that SPMD has sharded.
+
+    The graph is built in pieces, since the builder has no all-reduce.
+    """
+    if ring == xla_shards.ALONE:  # A transfer could raise the device's error, which would pass for our fault here.
+        device = torch.zeros(1, dtype=torch.int32, device=tensors[0].device)
+    elif ring:  # The rank is data, so that all ranks have one graph.
+        device = torch.tensor([ring.rank], dtype=torch.int32, device="cpu").to(tensors[0].device)
+    else:
+        devices = xr.global_runtime_device_count()
+        mesh = xs.Mesh(list(range(devices)), (devices,))
+        numbers = torch.arange(devices, dtype=torch.int32, device=tensors[0].device)
+        device = xs.enable_manual_sharding(numbers, (0,), mesh=mesh).global_tensor
+        tensors = list(map(xla_shards.own_shard, tensors))
+    bounds = xla_shards.all_reduce("max", _BOUNDS(device, *tensors, layouts=layouts), ring)
+    sums = [xla_shards.all_reduce("sum", one, ring) for one in _SUMS(bounds, device, *tensors, layouts=layouts)]
+    rows = _PACK(bounds, *sums, labels=labels)
+    if ring:
+        return rows
     return xs.disable_manual_sharding(rows, (None, None), rows.shape, mesh=mesh).global_tensor
 
 
-def _in_ring(*tensors: Tensor, layouts: list[Layout], ring: Ring) -> Tensor:
-    """Do the same for FSDP's parts. The rank is data, so that all ranks have one graph."""
-    device = torch.tensor([ring.rank], dtype=torch.int32, device="cpu").to(tensors[0].device)
-    bounds = xla_shards.all_reduce_in_ring("max", _BOUNDS(device, *tensors, layouts=layouts), ring)
-    sums = [xla_shards.all_reduce_in_ring("sum", one, ring) for one in _SUMS(bounds, device, *tensors, layouts=layouts)]
-    return _PACK(bounds, *sums)
-
-
-def _whole(*tensors: Op, layouts: list[Layout]) -> Op:
-    device = constant(tensors[0], 0, "s32")
-    bounds = _bounds(device, *tensors, layouts=layouts)
-    return _pack(bounds, *fold(_count, _empty_sums(bounds), device, tensors, layouts))
-
-
-def _bounds(device: Op, *tensors: Op, layouts: list[Layout]) -> Op:
+def _bounds(device: Op, *tensors: Op, layouts: Sequence[Layout]) -> Op:
     """Minus the lowest finite value, and the highest, so that one maximum combines both."""
     return fold(_widen, [constant(device, -math.inf).broadcast([len(tensors), 2])], device, tensors, layouts)[0]
 
 
-def _sums(bounds: Op, device: Op, *tensors: Op, layouts: list[Layout]) -> Op:
-    return Op.tuple(fold(_count, _empty_sums(bounds), device, tensors, layouts)[:2])
+def _sums(bounds: Op, device: Op, *tensors: Op, layouts: Sequence[Layout]) -> Op:
+    """Both digits of the counts, and the sum of the scaled squares."""
+    counts = constant(device, 0, "s32").broadcast([len(tensors), 2 * BINS])
+    squares = constant(device, 0).broadcast([len(tensors), 1])
+    return Op.tuple(fold(_count, [counts, squares, bounds], device, tensors, layouts)[:2])
 
 
-def _empty_sums(bounds: Op) -> list[Op]:
-    """The tables that ``_count`` takes: both digits of the counts, the sum of the scaled squares, and the bounds."""
-    rows = bounds.shape().sizes[0]
-    return [constant(bounds, 0, "s32").broadcast([rows, 2 * BINS]), constant(bounds, 0).broadcast([rows, 1]), bounds]
-
-
-def _pack(bounds: Op, counts: Op, squares: Op, *_: Op) -> Op:
-    scales = _scale(bounds.slice_in_dim(0, 1, 1), bounds.slice_in_dim(1, 2, 1))
-    return Op.concat_in_dim([counts, *(floats.bitcast("s32") for floats in (bounds, scales, squares))], 1)
-
-
-def _label(*parts: Op, labels: list[tuple[int, int, int]]) -> Op:
-    """Begin each row with its tensor's place in the caller's order, and the two digits of its size."""
-    table = Op.constant(parts[0].builder(), torch.tensor(labels, dtype=torch.int32))
-    return Op.concat_in_dim([table, Op.concat_in_dim(parts, 0)], 1)
-
-
-def _is_finite(x: Op) -> Op:
-    return (x > constant(x, -math.inf)) & (x < constant(x, math.inf))
+def _pack(bounds: Op, counts: Op, squares: Op, labels: Sequence[Label]) -> Op:
+    table = Op.constant(bounds.builder(), torch.tensor(labels, dtype=torch.int32))
+    return Op.concat_in_dim([table, counts, bounds.bitcast("s32"), squares.bitcast("s32")], 1)
 
 
 def _or_else(keep: Op, x: Op, value: float) -> Op:
     return keep.select(x, constant(x, value).broadcast(x.shape().sizes))
 
 
-def _scale(minus_low: Op, high: Op) -> Op:
-    """Brings values to about 1, so that neither their range nor squares overflow. XLA may divide by a reciprocal."""
-    return minus_low.max(high).max(constant(high, 1e-30)).min(constant(high, 1e30))
-
-
-def _widen(x: Op, mask: Op, bounds: Op) -> list[Op]:
-    keep = mask & _is_finite(x)
+def _widen(x: Op, keep: Op, bounds: Op) -> list[Op]:
     found = [_or_else(keep, side, -math.inf).reduce_all(constant(x, -math.inf), Op.max) for side in (-x, x)]
     return [bounds.max(Op.concat_in_dim([one.reshape([1]) for one in found], 0))]
 
 
-def _count(x: Op, mask: Op, counts: Op, squares: Op, bounds: Op) -> list[Op]:
-    shape, keep = x.shape().sizes, mask & _is_finite(x)
-    minus_low, high = (bounds.slice_in_dim(i, i + 1, 0).reshape([]) for i in (0, 1))
-    scale = _scale(minus_low, high)
+def _count(x: Op, keep: Op, counts: Op, squares: Op, bounds: Op) -> list[Op]:
+    shape = x.shape().sizes
+    minus_low, high = element(bounds, 0), element(bounds, 1)
+    scale = minus_low.max(high).clamp(constant(x, _LEAST_SCALE), constant(x, _MOST_SCALE))
     x, offset = _or_else(keep, x, 0) / scale, minus_low / scale
     width = (high / scale + offset).max(constant(x, 1e-30)) / constant(x, BINS)
     last_bin, no_bin = (width * constant(x, BINS + half) for half in (-0.5, 0.5))
@@ -174,6 +144,4 @@ def _count(x: Op, mask: Op, counts: Op, squares: Op, bounds: Op) -> list[Op]:
     return [counts, squares + (x * x).reduce_all(constant(x, 0), Op.__add__), bounds]
 
 
-_WHOLE, _BOUNDS, _SUMS, _PACK, _LABEL = (
-    xla_op_registry.register(f"watch{build.__name__}", build) for build in (_whole, _bounds, _sums, _pack, _label)
-)
+_BOUNDS, _SUMS, _PACK = (xla_op_registry.register(f"watch{build.__name__}", build) for build in (_bounds, _sums, _pack))

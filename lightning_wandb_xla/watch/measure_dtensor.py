@@ -1,7 +1,5 @@
 """Measures a model that has DTensors, which takes collectives and so every rank."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -27,8 +25,8 @@ class DTensorMeasurer(LocalMeasurer):
 
     def measure(self, kind: str) -> None:
         names = self._shared_names()
-        parameters: list[Any] = list(map(self.parameters.get, names))
-        if histogram_dtensor.is_true_anywhere(self.watcher.is_stopped, parameters):
+        meshes = [self.parameters[name].device_mesh for name in names]  # type: ignore[attr-defined]
+        if histogram_dtensor.is_true_anywhere(self.watcher.is_stopped, meshes):
             self.watcher.note_that_a_rank_has_stopped()
         else:
             tensors = [self.tensor_of(kind, name) for name in names]
@@ -37,7 +35,7 @@ class DTensorMeasurer(LocalMeasurer):
                 self.report.cannot_see(
                     "large gradients such as that of {!r}, which the ranks have yet to add up", names[i]
                 )
-            self.report.add(kind, names, histogram_dtensor.stats_of_all(parameters, tensors))
+            self.report.add(kind, names, histogram_dtensor.stats_of_all(tensors, meshes))
         super().measure(kind)
 
     def _shared_names(self) -> list[str]:

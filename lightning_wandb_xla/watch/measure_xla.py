@@ -20,7 +20,7 @@ from lightning_wandb_xla.xla.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from lightning_wandb_xla.watch.watcher import Watcher
-    from lightning_wandb_xla.xla.reads import DeferringRecorder
+    from lightning_wandb_xla.xla.recorder import DeferringRecorder
 
 _GONE = (
     "values that are cleared or changed between the optimizer's step and the next sync, unless every core calls it:"
@@ -107,7 +107,7 @@ class Summary(Snapshot):
 
     def may_be_read_alone(self) -> bool:
         """Whether ``read`` needs nothing of any other rank. Over shards the graph has collectives."""
-        has_started = all(api.is_computed(pack) for _, pack in self._packs)
+        has_started = all(map(api.is_computed, list(self._packs)))
         return not self.pending and (has_started or not (any(self._shards) or api.is_spmd_on_several_hosts()))
 
     def compute(self) -> None:
@@ -123,7 +123,7 @@ class Summary(Snapshot):
             super()._run(tensors)
             self.wait_for_dispatch()  # or the script's sync would fail if the device has no memory for this
         except RuntimeError as error:
-            self.fault, self._packs, self._sources = error, [], []
+            self.fault, self._packs, self._sources = error, {}, []
 
     def _may_run_graphs(self) -> bool:
         return self.on_every_rank
@@ -132,12 +132,12 @@ class Summary(Snapshot):
         """Clone it, except in eager mode: that would copy it, and measures it before anything can change."""
         return tensor if api.is_eager() else tensor.clone()
 
-    def _pack(self, clones: dict[int, Tensor]) -> list[tuple[list[int], Tensor]]:
+    def _pack(self, clones: dict[int, Tensor]) -> dict[Tensor, list[int]]:
         try:
-            return [(list(clones), histogram_xla.compute(list(clones.values()), [self._shards[i] for i in clones]))]
+            return {histogram_xla.compute(list(clones.values()), [self._shards[i] for i in clones]): list(clones)}
         except Exception as error:
             self.fault = error.with_traceback(None)  # which would keep the clones alive
-            return []
+            return {}
 
     def _unpack(self, pack: Tensor) -> Iterable[object]:
         return histogram_xla.decode(pack)

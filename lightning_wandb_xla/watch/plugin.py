@@ -37,7 +37,8 @@ class Watches(Plugin):
 
     def _visible(self) -> list[Watcher]:
         """Return the watchers that were made by the calling rank, or before there were ranks."""
-        return [watcher for watcher in self._watchers if watcher.rank in (None, thread_rank())]
+        # A sibling's `restore` may remove one meanwhile, and a loop over the list itself would then skip the next.
+        return [watcher for watcher in list(self._watchers) if watcher.rank in (None, thread_rank())]
 
     def of_this_rank(self) -> list[Watcher]:
         """Return the calling rank's watchers that are still wanted."""

@@ -5,6 +5,7 @@ roll call as it begins to watch, and the first that needs to know decides for al
 to stop goes on for as long as the others count on it.
 """
 
+import threading
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -59,8 +60,10 @@ class Watcher(loop.LoopListener):
     #: The parameters that some optimizer has stepped. By name, since a move to another device may replace one.
     held_names: frozenset[str] = frozenset()
     _has_answered = False
-    #: Whether the Trainer logged nothing at the last step of any optimizer. None until there has been one.
-    _was_muted: bool | None = None
+    #: Whether the Trainer logged nothing at the last step of any optimizer.
+    _was_muted = False
+    #: Whether an optimizer has stepped that may train the model, if only through copies of its weights.
+    _may_be_trained = False
     #: That of the step in progress, once it has measured the gradients.
     _measurer: LocalMeasurer | None = None
 
@@ -76,6 +79,7 @@ class Watcher(loop.LoopListener):
         """
         self.session, self.settings, self.source, self.rank = session, settings, source, thread_rank()
         self._model = weakref.ref(model, lambda _: loop.forget(self))
+        self._thread = threading.current_thread()
         self._roll_call = f"watch {number} {settings[:2]}"
         #: Gives the x-axis. Without it, our values join the next row that is logged.
         self._trainer: Callable[[], Trainer | None] = lambda: None
@@ -97,7 +101,7 @@ class Watcher(loop.LoopListener):
         return {name: parameter for name, parameter in self.parameters().items() if parameter in held}
 
     def has_xla_shards(self) -> bool:
-        return any(map(xla_shards.is_fsdp_shard, self.parameters().values()))
+        return bool(xla_shards.find_fsdp_shards(self.model or nn.Module()))
 
     def follow(self, trainer: "Trainer | None") -> None:
         """Plot against this Trainer's step."""
@@ -144,6 +148,9 @@ class Watcher(loop.LoopListener):
             holds = bool(self.held_by(optimizer))
             if holds:
                 claim(self.model)
+            # A model that another thread watches is merely idle, unless it has gradients.
+            self._may_be_trained |= self._thread in (threading.main_thread(), threading.current_thread())
+            self._may_be_trained |= any(one.grad is not None for one in self.parameters().values())
             # Until the backward pass, FSDP2 may leave gathered parameters in the model. The end of the step will tell.
             self._next_step[optimizer] = holds or any(map(is_dtensor, parameters_of(optimizer)))
         return self._next_step[optimizer] > 0 and not self._was_muted
@@ -206,15 +213,14 @@ class Watcher(loop.LoopListener):
 
     def warn_of_what_was_missed(self, stepped: set[int]) -> None:
         """Warn of what was trained unseen. ``stepped`` has the indices of the models whose steps were seen."""
-        warn_once = self.session.warnings.warn_once
-        is_step_unexplained = self._was_muted is False and not stepped
         for name, parameter in self.parameters().items():
             if name in self.held_names or not parameter.requires_grad or not parameter.numel() or self._was_muted:
                 continue
             if self.held_names and "gradients" in self.settings.kinds:
-                warn_once("watch unheld", _UNHELD.format(name))
+                self.session.warnings.warn_once("watch unheld", _UNHELD.format(name))
+            is_step_unexplained = self._may_be_trained and not stepped
             if self.settings.index not in stepped and (is_step_unexplained or parameter.grad is not None):
-                warn_once("watch unused", _UNUSED)
+                self.session.warnings.warn_once("watch unused", _UNUSED)
 
 
 def claim(model: nn.Module | None) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_wandb_xla.util.xla import native
+from lightning_wandb_xla.util.xla import native, runtime
 
 # FSDP
 
@@ -25,6 +25,10 @@ class Ring(NamedTuple):
     rank: int
     size: int
     groups: tuple[tuple[int, ...], ...]
+
+
+#: Holds a tensor that is not sharded.
+ALONE = Ring(0, 1, ())
 
 
 class Shard(NamedTuple):
@@ -39,10 +43,6 @@ class Shard(NamedTuple):
 
 def is_fsdp(module: object) -> bool:
     return any(kind.__name__ == "XlaFullyShardedDataParallel" for kind in type(module).__mro__)
-
-
-def is_fsdp_shard(parameter: Tensor) -> bool:
-    return hasattr(parameter, "_orig_size")
 
 
 def name_before_fsdp(name: str) -> str:
@@ -63,12 +63,6 @@ def find_fsdp_shards(model: Any) -> dict[Tensor, Shard]:
             length = math.prod(part._orig_size) if part.dim() == 1 else part._orig_size[0]
             found[part] = Shard(ring, length, wrapper.flatten_parameters)
     return found
-
-
-def all_reduce_in_ring(kind: str, tensor: Tensor, ring: Ring) -> Tensor:
-    import torch_xla.core.xla_model as xm
-
-    return xm.all_reduce(kind, tensor, groups=list(map(list, ring.groups)), pin_layout=False)
 
 
 @contextlib.contextmanager
@@ -116,6 +110,15 @@ def own_shard(tensor: Tensor) -> Tensor:
     return native()._spmd_full_to_shard_shape(tensor)
 
 
-def all_reduce_in_spmd(kind: str, tensor: Tensor, devices: int) -> Tensor:
-    """Reduce across the devices, in manual sharding."""
-    return native()._xla_spmd_all_reduce(kind, tensor, 1.0, [list(range(devices))])
+# Both
+
+
+def all_reduce(kind: str, tensor: Tensor, ring: Ring | None) -> Tensor:
+    """Reduce across the ring, or if there is none, across SPMD's devices in manual sharding."""
+    import torch_xla.core.xla_model as xm
+
+    if ring is None:
+        return native()._xla_spmd_all_reduce(kind, tensor, 1.0, [list(range(runtime().global_runtime_device_count()))])
+    if ring == ALONE:
+        return tensor
+    return xm.all_reduce(kind, tensor, groups=list(map(list, ring.groups)), pin_layout=False)

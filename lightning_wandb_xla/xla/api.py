@@ -11,9 +11,31 @@ import torch
 from torch import Tensor
 
 from lightning_wandb_xla.util import xla
+from lightning_wandb_xla.util.log import process_warnings
 from lightning_wandb_xla.util.xla import device_waits, native
 
+_NEEDED_TO_DEFER = (
+    "_get_tensors_xla_device_data_node",
+    "_get_use_eager_mode",
+    "_get_xla_tensor_debug_info",
+    "_unique_id_for_ir_and_data",
+    "_xla_get_cpu_tensors",
+    "_xla_get_tensor_id",
+    "_xla_step_marker",
+    "_xla_sync_multi",
+)
 _deferred_reads = 0
+
+
+@functools.cache
+def can_defer() -> bool:
+    """Whether this torch-xla has the names with which a tensor is read later. If not, it warns."""
+    if all(hasattr(native(), name) for name in _NEEDED_TO_DEFER):
+        return True
+    process_warnings.warn_once(
+        "defer", "This torch-xla lacks what defer_metrics needs, so each metric is read on its own."
+    )
+    return False
 
 
 def is_eager() -> bool:

@@ -27,7 +27,8 @@ from lightning_wandb_xla.util.log import process_warnings
 from lightning_wandb_xla.util.patch import FABRICS, TRAINERS, Patches
 from lightning_wandb_xla.util.torch import not_compiled
 from lightning_wandb_xla.xla import api
-from lightning_wandb_xla.xla.reads import LazyRow, is_only_rank, of_this_rank
+from lightning_wandb_xla.xla.lazy_row import LazyRow
+from lightning_wandb_xla.xla.reads import is_only_rank, of_this_rank
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
@@ -55,14 +56,14 @@ def settled(trainer: "Trainer | None" = None) -> Iterator[None]:
     """Give the other loggers all their rows as a rank's stage ends. After an error, the recorder's ``drain`` does."""
     try:
         yield
-        of_this_rank().make_calls()
+        of_this_rank().calls.make()
     finally:
         if trainer is not None:
             _bars.pop(trainer._logger_connector, None)
 
 
 def _defers(loggers: Sequence[object]) -> bool:
-    return {session.options.defer for session in sessions_of(loggers)} == {True}
+    return {session.options.defer for session in sessions_of(loggers)} == {True} and api.can_defer()
 
 
 def _is_in_epoch(connector: "_LoggerConnector") -> bool:
@@ -102,7 +103,7 @@ def _log_metrics(
 
     _log_deferred(trainer.loggers, row, log)
     if not _is_in_epoch(connector):  # the hooks that follow may read another logger's file
-        of_this_rank().make_calls()
+        of_this_rank().calls.make()
 
 
 def _warn_of_unsynced_objects(trainer: "Trainer") -> None:
@@ -165,10 +166,10 @@ def _all_ranks_log(job: Job, row: Values) -> bool:
     if thread_rank() and (name in _fabric_calls or len(_fabric_calls) < _MOST_COUNTED):
         _fabric_calls[name] += 1
         if _fabric_calls[name] == 1:
-            job.note_did("log", keys)
+            job.note_did(keys)
         elif _fabric_calls[name] == _DECIDING_CALL:
             api.wait_for_device()
-            _is_logged_by_all[name] = job.all_ranks_did("log", keys)
+            _is_logged_by_all[name] = job.all_ranks_did(keys)
     return _is_logged_by_all.get(name, False)
 
 
@@ -196,7 +197,7 @@ def _may_defer(loggers: Sequence["Logger"]) -> bool:
         for name, replacement in _LOGGER_METHODS.items():
             if not inspect.isfunction(inspect.getattr_static(logger, name, None)) or name in vars(logger):
                 return False  # a call would not go through its class
-            of_this_rank().wrap_method(type(logger), name, replacement)
+            of_this_rank().calls.wrap_method(type(logger), name, replacement)
     return True
 
 
@@ -212,21 +213,25 @@ def _log_deferred(loggers: Sequence["Logger"], row: Values, log: Callable[["Logg
     for logger in itertools.filterfalse(_wants_numbers, loggers):
         log(logger, row)
     if others:
-        of_this_rank().call_later(row, log_to_others, any(map(is_ours, others)))
+        lazy = LazyRow(row)
+        of_this_rank().hold(lazy, "loggers", lazy.pending_keys, lambda: None)
+        of_this_rank().calls.add(lazy, log_to_others, any(map(is_ours, others)))
 
 
 def _log_in_turn(original: Callable[..., object], logger: "Logger", *args: object, **kwargs: object) -> object:
     """Queue a direct call, which would overtake the rows that are being read. ``LearningRateMonitor`` makes them."""
     call = {"args": args, "kwargs": kwargs}
-    if not of_this_rank().has_waiting_calls() or not PLAIN.issuperset(map(type, nested.leaves(call))):
+    if not of_this_rank().calls.are_waiting() or not PLAIN.issuperset(map(type, nested.leaves(call))):
         return _after_waiting_calls(original, logger, *args, **kwargs)
-    of_this_rank().call_later(call, lambda call: original(logger, *call["args"], **call["kwargs"]), is_ours(logger))
+    of_this_rank().calls.add(
+        LazyRow(call), lambda call: original(logger, *call["args"], **call["kwargs"]), is_ours(logger)
+    )
     return None
 
 
 def _after_waiting_calls(original: Callable[..., object], *args: object, **kwargs: object) -> object:
     """Make a call that would miss the rows that are being read."""
-    of_this_rank().make_calls()
+    of_this_rank().calls.make()
     return original(*args, **kwargs)
 
 
@@ -304,7 +309,7 @@ def _end_batch(original: Callable[..., None], connector: "_LoggerConnector") -> 
         last.pop(tuple(tensors), None)  # so that the newest comes last
         last[tuple(tensors)] = row
         show = (lambda: read.update(row.get())) if getattr(bar, "is_enabled", bar) else None
-        of_this_rank().hold(row.snapshot, "bar", row.pending_keys, show)
+        of_this_rank().hold(row, "bar", row.pending_keys, show)
 
 
 @bar_patches.wrap(
@@ -335,6 +340,7 @@ def _end_epoch(original: Callable[..., None], connector: "_LoggerConnector") -> 
     """Read each key's last value. Every rank does, since that may still be pending."""
     if connector in _bars:
         for row in _bars.pop(connector).last.values():
+            of_this_rank().read_now(row)
             connector._progress_bar_metrics.update(row.get())
-    of_this_rank().make_calls()
+    of_this_rank().calls.make()
     original(connector)

@@ -36,12 +36,11 @@ class Snapshot:
         #: For the index of each pending tensor, a call that gives the original.
         self.pending: dict[int, Callable[[], Tensor | None]] = {}
         self._devices = {tensor.device for tensor in tensors}
-        self._size = len(tensors)
         # Each value is in one of these four.
         self._clones: dict[int, Tensor] = {}
         self._in_sync: dict[int, Tensor] = {}
-        self._packs: list[tuple[list[int], Tensor]] = []
-        self._on_host: dict[int, object] = {}
+        self._packs: dict[Tensor, list[int]] = {}
+        self._on_host: dict[int, object] = dict.fromkeys(range(len(tensors)))
         #: Computed tensors that the values come from. Any other input can be looked at only under the device's lock.
         self._sources: list[Tensor] = []
         self._has_other_inputs = False
@@ -67,7 +66,7 @@ class Snapshot:
     def _pack_computed(self) -> None:
         computed = self._computed_clones()
         if computed and self._may_run_graphs():
-            self._packs += self._pack(computed)
+            self._packs |= self._pack(computed)
             self._forget_clones(computed)
 
     def _computed_clones(self) -> dict[int, Tensor]:
@@ -93,7 +92,7 @@ class Snapshot:
     def has_all_inputs(self) -> bool:
         """Wait for the device's lock, and return False if a graph has failed that the values depend on."""
         self.wait_for_dispatch()
-        lazy = [*self._clones.values(), *(pack for _, pack in self._packs)] if self._has_other_inputs else []
+        lazy = [*self._clones.values(), *self._packs] if self._has_other_inputs else []
         return self.is_filled() and api.has_all_inputs(lazy)
 
     def may_be_read_alone(self) -> bool:
@@ -110,7 +109,7 @@ class Snapshot:
         """Make the values that are not pending independent of the script's buffers."""
         with self._computing:
             self._pack_computed()
-            self._run([pack for _, pack in self._packs])
+            self._run(list(self._packs))
             computed = self._computed_clones()
             if computed:
                 self._on_host |= self._to_host(computed)
@@ -128,23 +127,23 @@ class Snapshot:
         """Wait for the values. It runs no graph that the other ranks will not run too, and none with a collective."""
         with self._computing:
             self.stop_borrowing()
-            packs = list(self._packs)
+            packs = dict(self._packs)
             found = dict(self._on_host)
         if not self.is_filled():
             self.wait_for_dispatch()
         if not self.is_filled():
             raise RuntimeError("The graph that copies the logged values has failed.")
-        on_host = api.read([pack for _, pack in packs], is_deferred=True)
-        for (indices, _), pack in zip(packs, on_host, strict=True):
+        on_host = api.read(list(packs), is_deferred=True)
+        for indices, pack in zip(packs.values(), on_host, strict=True):
             found.update(zip(indices, self._unpack(pack), strict=True))
         if not self.is_lost:
-            self.values = [found.get(index) for index in range(self._size)]
+            self.values = list(found.values())
 
     def release(self) -> None:
         """Let go of the device. What has not been read by now is lost."""
         self.is_lost = self.values is None
         self._clones = {}
-        self._packs = []
+        self._packs = {}
         self._sources = []
         self.pending = {}
 
@@ -201,12 +200,12 @@ class Snapshot:
     def _clone(self, tensor: Tensor) -> Tensor:
         return tensor.clone()
 
-    def _pack(self, clones: dict[int, Tensor]) -> list[tuple[list[int], Tensor]]:
+    def _pack(self, clones: dict[int, Tensor]) -> dict[Tensor, list[int]]:
         """Stack the values that are alike, since few buffers are quicker to make and to read than many."""
         alike = collections.defaultdict(list)
         for index, clone in clones.items():
             alike[api.kind(clone)].append(index)
-        return [(indices, torch.stack([clones[index] for index in indices])) for indices in alike.values()]
+        return {torch.stack([clones[index] for index in indices]): indices for indices in alike.values()}
 
     def _unpack(self, pack: Tensor) -> Iterable[object]:
         return pack.unbind()

@@ -94,9 +94,10 @@ def caught_and_retried(logger):
 def watched(logger):
     logger.watch(model := torch.nn.Linear(2, 1).to("xla"), "all", 1)
     (loss := model(torch.ones(2, device="xla")).sum()).backward()
-    torch.optim.SGD(model.parameters(), lr=0.1).step()
-    large = too_large(loss)
-    torch_xla.sync()
+    with reads.of_this_rank()._device_lock:  # or the background thread may read all before the graph that fails
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        large = too_large(loss)
+        torch_xla.sync()
     return large
 
 

@@ -40,6 +40,13 @@ def test_rows_without_a_sync_do_not_pile_up(job):
     assert first == second == 1000 and after - before < 1000 * 50  # a row that was kept would be ten times that
 
 
+def test_without_a_private_name_of_torch_xla_each_metric_is_read_at_once(tmp_path):
+    job = Job(tmp_path, "without_a_private_name.py", layout="1x1").wait()
+    run = job.run("run")
+    assert run.series("direct") == run.series("through Fabric") == [(0, 2), (1, 4)]
+    assert len(job.warnings) == 1 and "lacks what defer_metrics needs" in str(job.warnings[0])
+
+
 @pytest.fixture(scope="module")
 def failed(tmp_path_factory):
     return Job(tmp_path_factory.mktemp("job"), "device_errors.py", layout="1x1").wait()

@@ -55,7 +55,7 @@ def test_a_count_on_the_host_may_pass_32_bits():
 def test_a_count_from_the_device_may_pass_32_bits():
     from lightning_wandb_xla.watch import histogram_xla
 
-    row = torch.zeros(1, 135, dtype=torch.int32)
+    row = torch.zeros(1, 134, dtype=torch.int32)
     row[0, 1:3] = torch.tensor([2**17, 12])  # These are the digits of the size.
     row[0, [3, 67]] = torch.tensor([2**17, 5], dtype=torch.int32)  # These are the digits of the first bin.
     (stats,) = histogram_xla.decode(row)

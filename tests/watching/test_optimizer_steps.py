@@ -12,6 +12,7 @@ from torch._dynamo.testing import CompileCounter
 from lightning_wandb_xla import XlaSafeWandbLogger, rank
 from lightning_wandb_xla.testing import read_run
 from lightning_wandb_xla.util.log import LoggingWarning
+from lightning_wandb_xla.watch import plugin
 
 
 def watched_steps(make, step=lambda optimizer, loss: optimizer.step(), log_freq=2, after=lambda model: None):
@@ -116,6 +117,23 @@ def test_a_sibling_that_leaves_does_not_move_the_histograms_to_an_earlier_step(h
     assert [step for step, _ in read_run(here).series("parameters/bias", "_step")] == [1]
 
 
+def test_a_sibling_that_clears_away_a_dropped_model_does_not_hide_the_next(here):
+    dropped, model = torch.nn.Linear(4, 1), torch.nn.Linear(4, 1)
+    with XlaSafeWandbLogger() as logger:
+        logger.watch(dropped)
+        logger.watch(model)
+        del dropped
+        watches = session_of(logger).watches()
+
+        def let_the_sibling_run():
+            patcher.stop()
+            watches.restore([])
+
+        patcher = mock.patch.object(plugin, "thread_rank", let_the_sibling_run)
+        patcher.start()
+        assert [watcher.model for watcher in watches.of_this_rank()] == [model]
+
+
 def test_a_step_that_raised_does_not_hide_the_next(here):
     def step(optimizer, loss):
         with pytest.raises(ZeroDivisionError):
@@ -148,6 +166,16 @@ def test_copies_that_a_third_thread_steps_are_missed_with_a_warning(here):
         model(torch.ones(4)).sum().backward()
         of_copies(model).step()
         model.zero_grad()
+
+
+def test_an_idle_model_is_not_taken_for_another_threads_of_the_same_size(here):
+    idle, other = torch.nn.Linear(4, 1), torch.nn.Linear(4, 1)
+    with XlaSafeWandbLogger() as logger:
+        with ThreadPoolExecutor() as pool:
+            pool.submit(logger.watch, idle, "all", 1).result()
+        other(torch.ones(4)).sum().backward()
+        torch.optim.SGD(other.parameters(), 0.1).step()
+    assert read_run(here).history == []  # and no warning
 
 
 def test_a_model_that_is_trained_by_hand_is_missed_with_a_warning(here):
