@@ -75,7 +75,8 @@ def manage(run: Any, manager: object) -> None:
         for name in ("log", "watch", "unwatch", "finish"):  # in an older release it has its own
             vars(run).pop(name, None)
     vars(run)[_MANAGER] = manager
-    object.__setattr__(run, "__class__", _managed(getattr(run, "_wandbs_class", type(run)), is_disabled))
+    base: Any = getattr(run, "_wandbs_class", type(run))
+    object.__setattr__(run, "__class__", _managed(base, is_disabled))
     config.make_picklable(run.config, run.id)
 
 

@@ -104,7 +104,7 @@ class StoreMirror:
         is_due = time.monotonic() > self._due_at and (self._task is None or self._task.done())
         if status.rank and self.reaches(status.rank) and (blocking or is_due):
             # A round costs rank 0 more with each rank, so a large job has fewer rounds.
-            self._due_at = time.monotonic() + min(status.rank.world_size / 1000, timeouts.remote_status / 2)
+            self._due_at = time.monotonic() + min((status.rank.world_size or 0) / 1000, timeouts.remote_status / 2)
             self._task = threads.run_in_thread("reach the other hosts", lambda: self._exchange(status, self.stage))
         if blocking:
             self._wait()

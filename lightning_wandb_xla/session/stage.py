@@ -133,7 +133,8 @@ def _end(session: Session, workers: Workers | None, error: BaseException | None)
             session.replace_buffer(CallBuffer())
     elif error is not None and not session.place.running and not session.job.outcome().has_ended_early:
         session.leave(error)  # it has failed before it became a rank
-    session.show_failures(is_settled=True)
+    if session.host_client is not None:  # no other rank may attach
+        session.show_failures(is_settled=True)
 
 
 @contextlib.contextmanager
