@@ -121,8 +121,9 @@ def report_ranks():
     few, many = run("ranks")
     for one in (few, many):
         print(
-            f"With {one['ranks']} ranks, each sends {one['bytes']} bytes in a round, which costs it {one['send']:.3f} ms,"
-            f" and rank 0 {one['collect']:.2f} ms, or {one['collect'] + one['read']:.2f} ms with health"
+            f"With {one['ranks']} ranks, each sends {one['bytes']} bytes in a round, which costs it"
+            f" {one['send']:.3f} ms, and rank 0 {one['collect']:.2f} ms,"
+            f" or {one['collect'] + one['read']:.2f} ms with health"
         )
     print(f"Ratio of a sender's cost: {many['send'] / few['send']:.2f}")
 

@@ -135,6 +135,6 @@ class SharedFolder:
     def _warn(self, error: OSError) -> None:
         process_warnings.warn_once(
             self._wanted,
-            f"Cannot write to {self._wanted.parent} ({error}), so the run may miss other processes' failures and per_core"
-            " values. Free some space there, or set TMPDIR to another folder.",
+            f"Cannot write to {self._wanted.parent} ({error}), so the run may miss other processes' failures and"
+            " per_core values. Free some space there, or set TMPDIR to another folder.",
         )
