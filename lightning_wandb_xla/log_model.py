@@ -9,7 +9,7 @@ import itertools
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fsspec.core import url_to_fs
 
@@ -17,11 +17,9 @@ from lightning_wandb_xla.client import annotate
 from lightning_wandb_xla.client.client import RunClient
 from lightning_wandb_xla.rank import Rank
 from lightning_wandb_xla.session.plugins import Plugin, Workers
+from lightning_wandb_xla.session.session import Session
 from lightning_wandb_xla.util import threads
 from lightning_wandb_xla.util.timeouts import timeouts
-
-if TYPE_CHECKING:
-    from lightning_wandb_xla.session.session import Session
 
 #: Its path, name, aliases, metadata and policy.
 Checkpoint = dict[str, Any]
@@ -31,7 +29,7 @@ _EXTRAS = ". For gs:// and s3://, wandb needs its extra: pip install 'wandb[gcp]
 
 
 class UploadCheckpoints(Plugin):
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._folder = session.job.folder
         #: Due now, but not yet on disk. While there is one, a thread looks for it.

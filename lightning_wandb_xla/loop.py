@@ -152,21 +152,11 @@ def _forget_parents_listeners() -> None:
 # Batches, backward passes and syncs
 
 
-def _tell(method: str, *args: object) -> None:
+def tell(method: str, *args: object) -> None:
     """Call a method of each listener that follows the calling thread's loop."""
     for listener, thread in _listeners.copy().items():
         if listener.follows_loop and thread == threading.get_ident():
             getattr(listener, method)(*args)
-
-
-def resume(step: int) -> None:
-    """Note that the calling thread begins to train at this step, or goes on after validation."""
-    _tell("on_resume", step)
-
-
-def note_batch() -> None:
-    """Note that the calling thread has ended one of Lightning's batches outside training."""
-    _tell("on_evaluated_batch")
 
 
 @patches.wrap("torch.utils.data.dataloader", ":_BaseDataLoaderIter.__next__", why=_UNTIMED)
@@ -177,22 +167,22 @@ def _next_batch(original: Callable[..., object], loader: object, *args: object) 
         batch = original(loader, *args)
         return batch
     finally:  # torch-xla's loader ends with None, and torch's with an exception
-        _tell("on_batch", loader, time.monotonic() - start, batch is None)
+        tell("on_batch", loader, time.monotonic() - start, batch is None)
 
 
 @patches.wrap("torch.autograd", ":backward", why="Once it has begun, a slow core looks like those that wait for it.")
 def _backward(original: Callable[..., object], *args: object, **kwargs: object) -> object:
     if not torch.compiler.is_compiling():
-        _tell("on_backward")
+        tell("on_backward")
     return original(*args, **kwargs)
 
 
 @patches.wrap("torch_xla", ":_XLAC._xla_step_marker", why="No hook says whether a step has a sync.")
 def _sync(original: Callable[..., None], *args: object, **kwargs: object) -> None:
-    _tell("before_sync")
+    tell("before_sync")
     with xla.device_waits.timed():
         original(*args, **kwargs)
-    _tell("after_sync")
+    tell("after_sync")
 
 
 # Optimizer steps

@@ -10,7 +10,6 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -21,18 +20,16 @@ from lightning_wandb_xla.client.rows import STEP_KEY, Row, RowKind, Values, fit_
 from lightning_wandb_xla.job.folder import SharedFolder
 from lightning_wandb_xla.rank import Rank, thread_key
 from lightning_wandb_xla.session.plugins import Plugin
+from lightning_wandb_xla.session.session import Session
 from lightning_wandb_xla.util import threads, xla
 from lightning_wandb_xla.util.timeouts import timeouts
-
-if TYPE_CHECKING:
-    from lightning_wandb_xla.session.session import Session
 
 _MOST_WAITING = 10_000
 _NOT_SHARED = "this rank does not share the writer's temporary folder, which per_core needs"
 
 
 class PerCore(Plugin):
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._job = session.job
         self._outboxes: dict[int, Outbox] = {}

@@ -28,6 +28,10 @@ class Rank(NamedTuple):
     node_rank: int
     has_other_hosts: bool = False
 
+    @property
+    def is_global_zero(self) -> bool:
+        return self.global_rank == 0
+
 
 #: For a caller that has no rank, wherever it counts as the only one.
 SINGLE_RANK = Rank(0, 1, 0, 0)

@@ -3,10 +3,11 @@
 import functools
 import json
 import sys
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import yaml
 from torch import nn
+from typing_extensions import Self
 
 from lightning_wandb_xla import rank as ranks
 from lightning_wandb_xla.adapter import fabric as fabric_hooks
@@ -26,9 +27,11 @@ if TYPE_CHECKING:
 else:
     _Stock = object
 
-C = TypeVar("C", bound="RankMixin")
-#: It is loaded only by a feature that follows the training loop.
-_LOOP = "lightning_wandb_xla.loop"
+
+def _tell_loop(*event: object) -> None:
+    loop = sys.modules.get("lightning_wandb_xla.loop")  # it is loaded only by a feature that follows the training loop
+    if loop:
+        loop.tell(*event)
 
 
 class RankMixin:
@@ -39,7 +42,7 @@ class RankMixin:
         trainer_hooks.bind_thread()
 
     @classmethod
-    def _automatic(cls: type[C]) -> C:
+    def _automatic(cls) -> Self:
         for session in list(registry.known):  # this may be the other Lightning package, imported since they began
             trainer_hooks.patches.apply_while_alive(session)
         callback = cls.__new__(cls)
@@ -76,13 +79,11 @@ class RankMixin:
         self.on_validation_end(trainer, pl_module)
 
     def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if _LOOP in sys.modules:
-            sys.modules[_LOOP].resume(trainer.global_step)
+        _tell_loop("on_resume", trainer.global_step)
 
     def on_validation_batch_end(self, *args: object, **kwargs: object) -> None:
         """Count the batch as progress, even if it came from no ``DataLoader``."""
-        if _LOOP in sys.modules:
-            sys.modules[_LOOP].note_batch()
+        _tell_loop("on_evaluated_batch")
 
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
 
@@ -114,7 +115,7 @@ class SaveConfigMixin(_Stock):
         self.already_saved = True
         for session in sessions:
             client = session.writer_client()
-            if client is not None:
+            if client:
                 values = _without_secrets(json.loads(self.parser.dump(self.config, format="json", skip_none=False)))
                 client.try_call("put the config in the run", functools.partial(self._store, values))
         if trainer.is_global_zero:

@@ -7,10 +7,11 @@ import types
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import wandb
 from torch import nn
+from typing_extensions import Self
 
 from lightning_wandb_xla import _factories
 from lightning_wandb_xla.adapter import fabric, resume, trainer  # noqa: F401 (fabric adds its patches to trainer's)
@@ -29,6 +30,7 @@ from lightning_wandb_xla.session.stand_in import StandIn
 from lightning_wandb_xla.session.start import start_session
 from lightning_wandb_xla.util import nested, xla
 from lightning_wandb_xla.util.log import warn
+from lightning_wandb_xla.util.patch import F
 from lightning_wandb_xla.util.torch import not_compiled
 
 if TYPE_CHECKING:
@@ -37,8 +39,6 @@ if TYPE_CHECKING:
 else:
     _Stock = object
 
-L = TypeVar("L", bound="LoggerMixin")
-F = TypeVar("F", bound=Callable[..., None])
 #: Arguments of ``wandb.init`` that our signature names, for LightningCLI. The stock logger takes them as ``kwargs``.
 _NAMED = ("entity", "group", "job_type", "tags", "notes", "mode")
 
@@ -240,6 +240,7 @@ class LoggerMixin(SessionHolder, _Stock):
         return name in vars(self) or getattr(type(self), name) is not getattr(LoggerMixin, name)
 
     def _takes_tensors(self) -> bool:
+        """Whether ``log_metrics`` is our own, and so may be given tensors that have not been read."""
         return not self._overrides("log_metrics") and not self._overrides("experiment")
 
     def __getstate__(self) -> dict[str, object]:
@@ -258,7 +259,7 @@ class LoggerMixin(SessionHolder, _Stock):
         self._followed = arguments.snapshot(self._wandb_init)
         self._session.add_options(LoggerOptions(log_model=bool(self._log_model)))
 
-    def __enter__(self: L) -> L:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -358,20 +359,11 @@ class LoggerMixin(SessionHolder, _Stock):
         if read is not None:
             _without_rank_check(getattr(super(), method))(self, key, *read[0], **read[1])
 
-    def log_table(self, *args: Any, **kwargs: Any) -> None:
-        self._log_media("log_table", *args, **kwargs)
-
-    def log_text(self, *args: Any, **kwargs: Any) -> None:
-        self._log_media("log_text", *args, **kwargs)
-
-    def log_image(self, *args: Any, **kwargs: Any) -> None:
-        self._log_media("log_image", *args, **kwargs)
-
-    def log_audio(self, *args: Any, **kwargs: Any) -> None:
-        self._log_media("log_audio", *args, **kwargs)
-
-    def log_video(self, *args: Any, **kwargs: Any) -> None:
-        self._log_media("log_video", *args, **kwargs)
+    log_table = functools.partialmethod(_log_media, "log_table")
+    log_text = functools.partialmethod(_log_media, "log_text")
+    log_image = functools.partialmethod(_log_media, "log_image")
+    log_audio = functools.partialmethod(_log_media, "log_audio")
+    log_video = functools.partialmethod(_log_media, "log_video")
 
     # Artifacts and checkpoints
 

@@ -14,7 +14,7 @@ from lightning_wandb_xla.session.holder import is_ours, sessions_of
 from lightning_wandb_xla.session.join import join
 from lightning_wandb_xla.session.plugins import Workers
 from lightning_wandb_xla.session.session import Session
-from lightning_wandb_xla.util import xla
+from lightning_wandb_xla.util import nested, xla
 from lightning_wandb_xla.util.patch import TRAINERS, Patches
 
 if TYPE_CHECKING:
@@ -44,10 +44,10 @@ def launch(candidates: Iterable[object], strategy: Any, trains: bool) -> context
     """Wrap a stage in the process that starts it."""
     for logger in our_loggers(candidates):
         logger._follow_arguments()
-    launchers, workers = {kind.__name__ for kind in type(strategy.launcher).__mro__}, None
-    if "_XLALauncher" in launchers:
+    workers = None
+    if nested.is_a(strategy.launcher, "_XLALauncher"):
         workers = Workers.XLA
-    elif "_MultiProcessingLauncher" in launchers:
+    elif nested.is_a(strategy.launcher, "_MultiProcessingLauncher"):
         workers = Workers.MULTIPROCESSING
     return stage.launch(sessions_of(candidates), workers, trains)
 
@@ -84,7 +84,7 @@ def defer_reads(sessions: list[Session]) -> None:
         from lightning_wandb_xla.xla import lightning
 
         for session in sessions:
-            lightning.install(session)
+            lightning.patches.apply_while_alive(session)
 
 
 # The Trainer
@@ -146,7 +146,7 @@ def _prepare_data(original: Callable[..., None], connector: "_DataConnector") ->
             from lightning_wandb_xla import self_log
 
             self_log.patches.apply_while_alive(session)
-    if sessions and xla.is_running():
+    if xla.is_running():
         from lightning_wandb_xla.xla import lightning
 
         lightning.install_for_bar(trainer)

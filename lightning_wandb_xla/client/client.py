@@ -11,21 +11,20 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TypeVar
 
 from lightning_wandb_xla.client import annotate
 from lightning_wandb_xla.client import run as wandb_run
 from lightning_wandb_xla.client.rows import PLAIN, History, Row, Values
 from lightning_wandb_xla.client.run import Run
-from lightning_wandb_xla.client.sender import LostRows, Sender
+from lightning_wandb_xla.client.sender import Sender
 from lightning_wandb_xla.job.discovery import RunDiscovery
 from lightning_wandb_xla.job.run_info import RunInfo
 from lightning_wandb_xla.util import threads
 from lightning_wandb_xla.util.log import WarningCache, warn
 from lightning_wandb_xla.util.patch import Override
+from lightning_wandb_xla.util.threads import T
 from lightning_wandb_xla.util.timeouts import timeouts
 
-T = TypeVar("T")
 _DIED = "wandb's service has died"
 
 
@@ -37,12 +36,12 @@ class RunClient:
         run: Run | None,
         info: RunInfo,
         discovery: RunDiscovery,
-        sender: Sender | None = None,
+        sender: Sender,
         fault: str | None = None,
     ) -> None:
         self.run: Run = run  # type: ignore[assignment]  # callers look at `is_live` first
         self.info, self.discovery = info, discovery
-        self._sender = sender or Sender(LostRows())
+        self._sender = sender
         self._history, self._warnings = History(self._write, self._sender.lost_rows.add), WarningCache()
         self._unsent = Path(info.dir).parent / "unsent-rows.jsonl"
         self._fault = _DIED if discovery.read("service-died") else None

@@ -3,34 +3,30 @@
 import json
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
 
 import wandb
+from wandb.sdk.wandb_config import Config
 
+from lightning_wandb_xla.client.service import sdk
 from lightning_wandb_xla.util import redact
-
-if TYPE_CHECKING:
-    from wandb.sdk.wandb_config import Config
-
-_sdk: Any = wandb.sdk  # type: ignore[attr-defined]
 
 
 def parse(config: object) -> dict[str, object]:
-    return dict(_sdk.wandb_helper.parse_config(config or {}))
+    return dict(sdk.wandb_helper.parse_config(config or {}))
 
 
 def as_stored(config: dict[str, object]) -> dict[str, object]:
     """Convert the values as ``wandb.init`` does. Artifacts stay as they are."""
-    return _sdk.wandb_config.Config()._sanitize_dict(config, allow_val_change=True, ignore_keys=set())
+    return Config()._sanitize_dict(config, allow_val_change=True, ignore_keys=set())
 
 
 def of_sweep() -> dict[str, object]:
     """Return the values that a sweep's agent has chosen for this trial."""
     path = os.environ.get("WANDB_SWEEP_PARAM_PATH")
-    return (path and _sdk.lib.config_util.dict_from_config_file(path)) or {}
+    return (path and sdk.lib.config_util.dict_from_config_file(path)) or {}
 
 
-def contents(config: "Config") -> tuple[dict[str, object], list[str]]:
+def contents(config: Config) -> tuple[dict[str, object], list[str]]:
     """Return the values as plain data with no credential, and the keys that a sweep has locked."""
     values = {key: value for key, value in dict(config._items).items() if key != "_wandb"}
     return json.loads(redact.hide(wandb.util.json_dumps_safer(values))), [
@@ -38,16 +34,16 @@ def contents(config: "Config") -> tuple[dict[str, object], list[str]]:
     ]
 
 
-def fill(config: "Config", values: dict[str, object], locked: list[str]) -> None:
+def fill(config: Config, values: dict[str, object], locked: list[str]) -> None:
     config._update(values, allow_val_change=True, ignore_locked=True)
     config.merge_locked({key: values[key] for key in locked}, user="sweep", _allow_val_change=True)
 
 
 def detached(
     run_id: str | None, values: dict[str, object], locked: list[str], on_change: Callable[[dict[str, object]], object]
-) -> "Config":
+) -> Config:
     """Return a ``wandb.config`` that no run holds."""
-    config = _sdk.wandb_config.Config()
+    config = Config()
     fill(config, values, locked)
     config._set_artifact_callback(lambda key, value: value)
     config._set_callback(lambda key=None, val=None, data=None: on_change({key: val} if data is None else data))
@@ -55,12 +51,12 @@ def detached(
     return config
 
 
-def make_picklable(config: "Config", run_id: str | None) -> None:
+def make_picklable(config: Config, run_id: str | None) -> None:
     """Let a config be pickled and deep-copied, since a model that keeps one is pickled to reach its workers."""
     object.__setattr__(config, "__reduce_ex__", lambda protocol: (copy_of, (run_id, *contents(config))))
 
 
-def copy_of(run_id: str | None, values: dict[str, object], locked: list[str]) -> "Config":
+def copy_of(run_id: str | None, values: dict[str, object], locked: list[str]) -> Config:
     """Return an unpickled config. A write to it reaches the run, wherever that is ``wandb.run``."""
 
     def on_change(values: dict[str, object]) -> None:

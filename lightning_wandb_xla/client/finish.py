@@ -22,7 +22,7 @@ _abandoned: list[Run] = []
 threads.in_forked_child(_abandoned.clear)
 
 
-def finish(client: RunClient, exit_code: int, limit: float = math.inf) -> None:
+def finish(client: RunClient, exit_code: int, limit: float) -> None:
     """Finish the run, or give up on its upload. ``limit`` bounds the whole wait, progress or not."""
     if not client.is_live:
         if client.run is not None:

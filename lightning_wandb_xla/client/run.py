@@ -8,21 +8,21 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 import wandb
 
 from lightning_wandb_xla.client import config, service
 from lightning_wandb_xla.client import globals as wandb_globals
 from lightning_wandb_xla.client.rows import Values
+from lightning_wandb_xla.client.service import sdk
 from lightning_wandb_xla.job.run_info import RunMetadata
 from lightning_wandb_xla.util import redact, threads
 from lightning_wandb_xla.util.patch import Override
+from lightning_wandb_xla.util.threads import T
 
-T = TypeVar("T")
 Run = wandb.Run
 Table = wandb.Table
-_sdk: Any = wandb.sdk  # type: ignore[attr-defined]
 #: An attribute of a run that a logger manages, which holds what takes its calls.
 _MANAGER = "_lightning_wandb_xla"
 
@@ -56,7 +56,7 @@ def log(run: Run, row: Values, step: int | None, commit: bool | None) -> None:
 
 def serialize(run: Run, key: str, value: object) -> Values:
     """Do the first half of ``run.log``: write media to the run's folder, and return what the row will hold."""
-    convert = _sdk.data_types.utils.history_dict_to_json
+    convert = sdk.data_types.utils.history_dict_to_json
     row = convert(run, run._serialize_custom_charts({key: value}), run._local_step, ignore_copy_err=True)
     return {name: json.loads(wandb.util.json_dumps_safer_history(item)) for name, item in row.items()}
 
@@ -205,7 +205,7 @@ def forget(run: Run) -> None:
     run._unregister_telemetry_import_hooks(run.id)
     service.forget_run(run)
     if wandb_globals.own_run() is run:
-        _sdk.lib.module.unset_globals()
+        sdk.lib.module.unset_globals()
 
 
 def close_files(runs: list[Run]) -> None:

@@ -9,7 +9,6 @@ import collections
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import NamedTuple
 
 from lightning_wandb_xla.util import threads
 from lightning_wandb_xla.util.log import WarningCache, log, say
@@ -52,11 +51,6 @@ class LostRows:
         return counts.total()
 
 
-class _Queued(NamedTuple):
-    work: Callable[[], None]
-    rows: int
-
-
 class Sender:
     """Runs jobs in order on one background thread, which starts with the first."""
 
@@ -64,7 +58,8 @@ class Sender:
         self.lost_rows = lost_rows
         #: Whether the last ``flush`` gave up.
         self.is_stuck = False
-        self._jobs: collections.deque[_Queued] = collections.deque()  # the first is being done
+        #: Each job with the number of rows that it writes. The first is being done.
+        self._jobs: collections.deque[tuple[Callable[[], None], int]] = collections.deque()
         lock = threads.new_lock()
         self._progress, self._arrival = threading.Condition(lock), threading.Condition(lock)
         self._done = self._queued_at_last_step = 0
@@ -75,14 +70,14 @@ class Sender:
     @property
     def waiting_rows(self) -> int:
         with self._progress:
-            return sum(queued.rows for queued in self._jobs)
+            return sum(rows for _, rows in self._jobs)
 
     def put(self, work: Callable[[], None], rows: int = 1, is_quick: bool = False) -> None:
         """Queue a job. A quick one lingers until the next comes, since to wake the thread costs more than the job."""
         with self._progress:
             has_room = self._wait(self._done + len(self._jobs) - LIMIT + 1, timeouts.unresponsive)
             if has_room and not self._is_closed:
-                self._jobs.append(_Queued(work, rows))
+                self._jobs.append((work, rows))
                 if not is_quick or len(self._jobs) > 1:
                     self._arrival.notify()
                 if self._thread is None or self._thread.done():

@@ -17,21 +17,22 @@ import wandb
 
 from lightning_wandb_xla.util.threads import never_freed
 
-_sdk: Any = wandb.sdk  # type: ignore[attr-defined]
+#: wandb's internals, which have no types that we could rely on.
+sdk: Any = wandb.sdk  # type: ignore[attr-defined]
 #: ``wandb.init``, even while a test has replaced that.
-OWN_INIT = _sdk.wandb_init.init
+OWN_INIT = sdk.wandb_init.init
 _VARIABLE = "WANDB_SERVICE"
 _addresses: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
 
 
 def settings() -> "wandb.Settings":
-    return _sdk.wandb_setup.singleton().settings
+    return sdk.wandb_setup.singleton().settings
 
 
 def ambient_mode() -> str:
     """Return the mode of a run that names none. wandb reads ``WANDB_MODE`` once, and would miss a later change."""
     mode, variable = settings().mode, os.environ.get("WANDB_MODE")
-    seen = _sdk.wandb_setup.singleton()._settings_environ or {}
+    seen = sdk.wandb_setup.singleton()._settings_environ or {}
     if seen.get("WANDB_MODE") == variable:
         return mode
     return variable or "online"
@@ -49,16 +50,16 @@ def outside_the_sweep() -> Iterator[None]:
 
 def login(host: str | None, key: str | None) -> None:
     """Find a key or ask for one, as ``wandb.init`` does. ``wandb.login()`` does nothing after an offline run."""
-    _sdk.wandb_login._login(host=host, key=key, update_api_key=key is None, _silent=True)
+    sdk.wandb_login._login(host=host, key=key, update_api_key=key is None, _silent=True)
 
 
 def setting_in_use(name: str) -> str:
     """Return a setting such as the key of a login, without setting wandb up. It is empty if there is none."""
-    return getattr(getattr(_sdk.wandb_setup._singleton, "_settings", None), name, None) or ""
+    return getattr(getattr(sdk.wandb_setup._singleton, "_settings", None), name, None) or ""
 
 
 def connection() -> Any:
-    return getattr(_sdk.wandb_setup._singleton, "_connection", None)
+    return getattr(sdk.wandb_setup._singleton, "_connection", None)
 
 
 def is_ours() -> bool:
@@ -77,14 +78,14 @@ def address() -> str | None:
 
 
 def start() -> str | None:
-    _sdk.wandb_setup.singleton().ensure_service()
+    sdk.wandb_setup.singleton().ensure_service()
     return address()
 
 
 def connect(wanted: str) -> None:
     """Have wandb use this service from now on. Raises ``ConnectionError`` at once where wandb would take 10 s."""
     if connection() is None:
-        token = _sdk.lib.service.service_token.UnixServiceToken.from_env_string(wanted)
+        token = sdk.lib.service.service_token.UnixServiceToken.from_env_string(wanted)
         if token is not None:  # else it is a TCP service, and connecting will tell
             with socket.socket(socket.AF_UNIX) as probe:
                 probe.settimeout(1)
@@ -98,12 +99,12 @@ def connect(wanted: str) -> None:
 
 def open_runs() -> list["wandb.Run"]:
     """Return the runs that this process has created and not finished, whoever asked for them."""
-    return list(getattr(_sdk.wandb_setup._singleton, "_active_runs", ()))
+    return list(getattr(sdk.wandb_setup._singleton, "_active_runs", ()))
 
 
 def forget_run(run: "wandb.Run") -> None:
     if run in open_runs():
-        _sdk.wandb_setup._singleton.remove_active_run(run)
+        sdk.wandb_setup._singleton.remove_active_run(run)
 
 
 @contextlib.contextmanager
@@ -117,7 +118,7 @@ def hiding(runs: list["wandb.Run"]) -> Iterator[None]:
     finally:
         for run in hidden:
             if not run._is_finished:
-                _sdk.wandb_setup.singleton().add_active_run(run)
+                sdk.wandb_setup.singleton().add_active_run(run)
 
 
 def discard() -> None:
@@ -134,7 +135,7 @@ def discard() -> None:
             process.kill()
     _cancel_teardown()
     os.environ.pop(_VARIABLE, None)
-    _sdk.wandb_setup._singleton = None
+    sdk.wandb_setup._singleton = None
 
 
 def _cancel_teardown() -> None:
@@ -145,7 +146,7 @@ def _cancel_teardown() -> None:
 
 def disarm_after_fork() -> None:
     """Drop what a forked child inherited. Each piece would raise ``ForkedError``, or wait on a lock for ever."""
-    setup, hooks, console = _sdk.wandb_setup, _sdk.lib.import_hooks, _sdk.lib.console_capture
+    setup, hooks, console = sdk.wandb_setup, sdk.lib.import_hooks, sdk.lib.console_capture
     never_freed.append(setup._singleton)  # collecting its sockets would take them from the parent's event loop too
     _cancel_teardown()
     setup._singleton = None
@@ -156,7 +157,7 @@ def disarm_after_fork() -> None:
     console._is_writing = False
     console._stdout_callbacks.clear()
     console._stderr_callbacks.clear()
-    _sdk.lib.module.unset_globals()
+    sdk.lib.module.unset_globals()
 
 
 def script_exit_code() -> int:

@@ -1,7 +1,6 @@
 """Follows one rank, and draws conclusions from all ranks' facts. It needs a ``Job``, and no run."""
 
 import time
-import zlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +11,7 @@ from lightning_wandb_xla.health import nonfinite, replicas
 from lightning_wandb_xla.job.job import Job
 from lightning_wandb_xla.job.status import RankStatus
 from lightning_wandb_xla.rank import Rank
-from lightning_wandb_xla.util import xla
+from lightning_wandb_xla.util import nested, xla
 from lightning_wandb_xla.util.log import process_warnings
 
 if TYPE_CHECKING:
@@ -65,10 +64,6 @@ class RankDiagnostics(loop.LoopListener):
             self.examiner.stop()
 
 
-def by_rank(job: Job) -> dict[int, RankStatus]:
-    return {status.rank.global_rank: status for status in job.statuses() if status.rank}
-
-
 def conclude(statuses: dict[int, RankStatus]) -> dict[str, str]:
     """Return the text for each cause that the facts of these ranks show."""
 
@@ -87,7 +82,7 @@ def conclude(statuses: dict[int, RankStatus]) -> dict[str, str]:
 
 def enter(job: Job, cause: str, text: str) -> bool:
     """Enter a finding in the host's list, and return whether this process is the first to come to its cause."""
-    name = f"finding-{zlib.crc32(ascii(cause).encode())}"
+    name = f"finding-{nested.checksum(cause)}"
     is_new = not job.folder.read(name) and job.folder.claim(name)
     if is_new:
         job.folder.write(name, [time.monotonic(), text])

@@ -40,7 +40,7 @@ class KeepLogs(Plugin):
 
         def hear(stream: str, text: str) -> None:
             # The output of a trial on another thread is another logger's.
-            is_ours = registry.current() is session or (bool(session.stages) and threading.get_ident() == thread)
+            is_ours = registry.current() is session or (session.stages and threading.get_ident() == thread)
             # A progress bar draws itself again after a carriage return, and would fill the log.
             if is_ours and thread_key() == key and not text.startswith("\r"):
                 append(text)

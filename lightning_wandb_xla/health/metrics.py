@@ -89,7 +89,7 @@ class StepMetrics(loop.StepTimer):
         job, rank, name = self._job, self._rank, "slowest_core"
         beats = heartbeat.read(job.folder.path) + heartbeat.of_other_hosts(job)
         lead_times = {beat.rank: beat.lead_time for beat in beats if beat.lead_time >= 0}
-        if rank.global_rank == 0 and rank.has_other_hosts:
+        if rank.is_global_zero and rank.has_other_hosts:
             if not job.mirror.reaches(rank):
                 name += "_on_host"
             elif len(lead_times) != rank.world_size:

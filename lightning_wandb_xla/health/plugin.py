@@ -6,7 +6,6 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from lightning_wandb_xla import loop, self_log
 from lightning_wandb_xla.client import annotate
@@ -18,13 +17,11 @@ from lightning_wandb_xla.health.metrics import StepMetrics
 from lightning_wandb_xla.job.status import RankStatus
 from lightning_wandb_xla.rank import Rank
 from lightning_wandb_xla.session.plugins import Plugin, Workers
+from lightning_wandb_xla.session.session import Session
 from lightning_wandb_xla.stalls.plugin import Stalls
 from lightning_wandb_xla.util import frames, threads
 from lightning_wandb_xla.util.log import warn
 from lightning_wandb_xla.util.timeouts import timeouts
-
-if TYPE_CHECKING:
-    from lightning_wandb_xla.session.session import Session
 
 _MOST_KEYS = 1000
 
@@ -37,7 +34,7 @@ class Health(Plugin):
     #: What the run's file holds.
     _saved = ""
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._by_thread: dict[int, StepMetrics] = {}
         #: Where each key is logged.
@@ -68,10 +65,10 @@ class Health(Plugin):
 
         def have_other_hosts_left() -> bool:
             job.sync(rank, blocking=True)
-            return sum(status.pid != 0 or not status.running for status in job.statuses()) == rank.world_size
+            return sum(one.pid != 0 or not one.running for one in job.statuses().values()) == rank.world_size
 
         # Their last step may have the finding.
-        if rank.global_rank == 0 and job.mirror.reaches(rank) and self._lines and not job.outcome().has_ended_early:
+        if rank.is_global_zero and job.mirror.reaches(rank) and self._lines and not job.outcome().has_ended_early:
             threads.poll(have_other_hosts_left, timeouts.store / 2)
 
     def on_row(self, row: Row, rank: Rank) -> None:
@@ -101,7 +98,7 @@ class Health(Plugin):
         if unsynced:
             session.recorder.record(Row(unsynced, on_read=check), None)
         values = session.writes_for_host(rank) and metrics.take()
-        if values and rank.global_rank == 0:  # a row of ours would renumber each later one
+        if values and rank.is_global_zero:  # a row of ours would renumber each later one
             row.data |= values | row.data
         elif values and session.host_client:
             session.host_client.send(Row({**values, STEP_KEY: step}, kind=RowKind.SEPARATE))
@@ -118,7 +115,7 @@ class Health(Plugin):
             return
         job, alerts = self.session.job, []
         with self._lock:
-            self._statuses |= diagnostics.by_rank(job)
+            self._statuses |= job.statuses()
             self._is_mirrored |= any(status.is_mirrored for status in self._statuses.values())
             for cause, text in diagnostics.conclude(self._statuses).items():
                 if cause in (nonfinite.VALUE, nonfinite.PARAMETER):

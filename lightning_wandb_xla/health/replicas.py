@@ -7,14 +7,13 @@ import math
 import sys
 import time
 import weakref
-import zlib
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_wandb_xla.job.job import Job
 from lightning_wandb_xla.rank import Rank
-from lightning_wandb_xla.util import frames, xla
+from lightning_wandb_xla.util import frames, nested, xla
 from lightning_wandb_xla.util.timeouts import timeouts
 from lightning_wandb_xla.util.torch import is_sharded, parameters_of
 
@@ -61,7 +60,7 @@ class WeightSampler:
             return
         shapes, place = list(map(describe, sample)), frames.place(frames.stack_of(sys._getframe()))
         # The shapes tell the same optimizer on each rank, and so does how many such came before it.
-        kind = f"{zlib.crc32(repr(shapes).encode())}-"
+        kind = f"{nested.checksum(shapes)}-"
         name = self._names.setdefault(optimizer, kind + str(sum(one.startswith(kind) for one in self._sums)))
         self._sums.setdefault(name, None)
 

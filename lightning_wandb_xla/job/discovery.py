@@ -51,10 +51,10 @@ class LoggerId(NamedTuple):
     def next(cls) -> "LoggerId":
         """Return the id of a logger that the caller is constructing."""
         parent, rank = process.unique_name(os.getppid()), current_rank()
-        if rank is not None and rank.world_size != 1 and process.is_child():  # inside the function that each rank runs
+        if rank and rank.world_size != 1 and process.is_child():  # inside the function that each rank runs
             number = next(_in_rank.loggers)
             key = f"{parent}-launch{process.launch_number(rank.local_rank)}-{number}"
-            return cls(key, number, rank.global_rank == 0)
+            return cls(key, number, rank.is_global_zero)
         number = next(_loggers_of_process)
         if process.is_importing_main() or os.environ.get("LOCAL_RANK", "").lstrip("0"):  # the script is run again
             return cls(f"{parent}-{number}", number, False)
@@ -98,12 +98,12 @@ def broadcast(value: object, rank: Rank) -> Any:
     """Return rank 0's value on every rank, or None if it does not come. Every rank calls it as a stage begins."""
     if thread_rank():
         # Unlike Lightning's broadcast, this pads data of unequal length. After it, this host's folder is ready too.
-        data = _serialize(value) if rank.global_rank == 0 else b""
+        data = _serialize(value) if rank.is_global_zero else b""
         return _deserialize(sys.modules["torch_xla.core.xla_model"].rendezvous("lightning_wandb_xla", data)[0])
     if not in_process_group():
         return None
     name = f"stage-{next(_stages)}"
-    if rank.global_rank == 0:
+    if rank.is_global_zero:
         put_in_store(name, value)
         return value
     return take_from_store(name, rank, timeouts.join)

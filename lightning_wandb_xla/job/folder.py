@@ -108,11 +108,10 @@ class SharedFolder:
             return not isinstance(error, FileExistsError)
         return True
 
-    def remove(self, *names: str) -> None:
-        for name in names:
-            self._written.pop(name, None)
-            with contextlib.suppress(OSError):
-                (self.path / name).unlink()
+    def remove(self, name: str) -> None:
+        self._written.pop(name, None)
+        with contextlib.suppress(OSError):
+            (self.path / name).unlink()
 
     def _make(self, is_new: bool = False) -> bool:
         """Create the folder if it is missing. Once the main process has gone, no one would remove it again."""

@@ -4,7 +4,6 @@ import contextlib
 import os
 import sys
 import time
-import zlib
 
 from lightning_wandb_xla.job import outcome
 from lightning_wandb_xla.job.discovery import RunDiscovery
@@ -13,7 +12,7 @@ from lightning_wandb_xla.job.outcome import Cause, Outcome
 from lightning_wandb_xla.job.status import RankStatus
 from lightning_wandb_xla.job.store import StoreMirror, default_store, store_key
 from lightning_wandb_xla.rank import Rank, thread_rank
-from lightning_wandb_xla.util import process, threads, xla
+from lightning_wandb_xla.util import nested, process, threads, xla
 from lightning_wandb_xla.util.log import WarningCache
 
 
@@ -46,7 +45,9 @@ class Job:
     def set_fact(self, rank: Rank | None, name: str, value: object) -> None:
         """Put a plugin's plain data into the rank's status. Rank 0 hears of another host's at the next tick or two."""
         with self._lock:
-            self.update(rank, facts={**self.own_status(rank).facts, name: value})
+            facts = self.own_status(rank).facts
+            if facts.get(name) != value:
+                self.update(rank, facts={**facts, name: value})
 
     def sync(self, rank: Rank | None, blocking: bool) -> None:
         """Exchange statuses with the other hosts, if a store reaches them."""
@@ -55,10 +56,10 @@ class Job:
     def local_statuses(self) -> list[RankStatus]:
         return [RankStatus.from_json(fields) for fields in self.folder.read_all("status-").values()]
 
-    def statuses(self) -> list[RankStatus]:
-        """Return the statuses of this host's ranks and, on rank 0's host, of other hosts' ranks that have facts."""
+    def statuses(self) -> dict[int, RankStatus]:
+        """Return the status of each of this host's ranks and, on rank 0's host, of each other rank that has facts."""
         found = [*self.mirror.statuses(), *self.local_statuses()]
-        return list({status.rank.global_rank: status for status in found if status.rank}.values())
+        return {status.rank.global_rank: status for status in found if status.rank}
 
     def running(self) -> list[RankStatus]:
         """Return the statuses of this host's ranks that are at work."""
@@ -123,7 +124,7 @@ class Job:
     def note_did(self, name: object) -> None:
         """Say that the calling rank has done something, for ``all_ranks_did``. Each rank says so once."""
         rank, key = thread_rank(), self._roll_call(name)
-        if rank is not None:
+        if rank:
             self.folder.write(f"{key}-by-{rank.global_rank}")
         else:
             with contextlib.suppress(RuntimeError, AttributeError):  # there is no store, so not all have answered
@@ -148,7 +149,7 @@ class Job:
             return False
 
     def _roll_call(self, name: object) -> str:
-        rank, checksum = thread_rank(), zlib.crc32(ascii(name).encode())
+        rank, checksum = thread_rank(), nested.checksum(name)
         if rank is None:
             return self._roll_call_keys.setdefault(checksum, store_key(f"{self.mirror.stage}/did-{checksum}"))
         return f"did-{process.launch_number(rank.local_rank)}-{checksum}"

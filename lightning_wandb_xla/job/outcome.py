@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+from lightning_wandb_xla.util import nested
+
 #: An exception that stands for itself.
 ERROR = "error"
 #: One that was on its way up when the process group was destroyed. The script may yet have caught it.
@@ -54,7 +56,7 @@ class Outcome(NamedTuple):
 
 
 def kind_of(error: BaseException, text: str) -> str:
-    if _EXITS.intersection(kind.__name__ for kind in type(error).__mro__):
+    if nested.is_a(error, *_EXITS):
         return EXIT
     if isinstance(error, RuntimeError) and _LOST_PEER.search(text):
         return ECHO

@@ -129,8 +129,8 @@ class StoreMirror:
                 store = self._store = self._store or getattr(store, "clone", lambda: store)()
                 index = store_key(f"{stage}/statuses")
                 self._send(store, index, status.rank.global_rank, status)
-                if status.rank.global_rank == 0 or self._own_causes:
-                    self._read(store, index, stage, with_facts=status.rank.global_rank == 0)
+                if status.rank.is_global_zero or self._own_causes:
+                    self._read(store, index, stage, with_facts=status.rank.is_global_zero)
             except RuntimeError as error:
                 self._is_closed = True
                 reason = str(error).partition("\n")[0][:200]

@@ -3,14 +3,12 @@
 import contextlib
 import fcntl
 import os
-import zlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from lightning_wandb_xla.client import arguments, opening
-from lightning_wandb_xla.rank import SINGLE_RANK
 from lightning_wandb_xla.session.registry import registry
-from lightning_wandb_xla.util import threads
+from lightning_wandb_xla.util import nested, threads
 from lightning_wandb_xla.util.log import warn
 from lightning_wandb_xla.util.timeouts import timeouts
 
@@ -67,7 +65,7 @@ def download(
 ) -> str | None:
     """Do ``download_artifact`` for the caller. The ranks of the writer's host take turns, and share the result."""
     session = registry.current()
-    if session is None or (session.rank() or SINGLE_RANK).world_size == 1:
+    if session is None or session.is_only_rank():
         return stock()
     run, folder = session.live_run(create=True), session.job.folder
     artifact: Artifact | None = None
@@ -80,7 +78,7 @@ def download(
     if artifact is None:
         return None
     root = root and os.fspath(root)
-    file = f"artifact-{zlib.crc32(ascii([artifact.id, root, os.getcwd()]).encode())}"
+    file = f"artifact-{nested.checksum([artifact.id, root, os.getcwd()])}"
     with contextlib.ExitStack() as turn:
         with session.warnings.warn_on_error("take turns at downloading an artifact"):
             fcntl.flock(turn.enter_context((folder.path / "artifact-lock").open("a")), fcntl.LOCK_EX)

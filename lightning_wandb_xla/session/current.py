@@ -27,13 +27,13 @@ def follow() -> None:
         for session in sorted(registry.active, key=lambda session: session is registry.latest):
             client = session.lifecycle.client
             # wandb has set that up for the script's own run.
-            if client is not None and session.lifecycle.owner is not Owner.USER:
+            if client and session.lifecycle.owner is not Owner.USER:
                 client.capture_console(session is registry.latest and session.is_active, is_wanted)
         _set_globals()
 
 
 def _open_runs() -> list[Run]:
-    return [client.run for client in (session.host_client for session in registry.active) if client is not None]
+    return [client.run for client in (session.host_client for session in registry.active) if client]
 
 
 def _set_globals() -> None:

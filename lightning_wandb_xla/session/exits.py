@@ -3,6 +3,7 @@
 import atexit
 import functools
 import itertools
+import math
 import multiprocessing
 import os
 import sys
@@ -86,7 +87,7 @@ def _at_exit() -> None:
             else:
                 session.report_lost_rows(is_last=True)
             session.job.mirror.close()
-        _clean_up(script_code, float("inf"))
+        _clean_up(script_code, math.inf)
 
 
 def _clean_up(exit_code: int, limit: float) -> None:

@@ -11,14 +11,14 @@ from lightning_wandb_xla.job.job import Job
 from lightning_wandb_xla.job.outcome import Cause
 from lightning_wandb_xla.rank import Rank
 from lightning_wandb_xla.session import shutdown
-from lightning_wandb_xla.util import frames, log, redact
+from lightning_wandb_xla.util import frames, log, nested, redact
 
 #: Exceptions that stop training on purpose: Lightning's Tuner raises the first, and an Optuna trial the second.
 _CLEAN_STOPS = {"_TunerExitException", "TrialPruned"}
 
 
 def is_failure(error: BaseException | None) -> TypeGuard[BaseException]:
-    if error is None or _CLEAN_STOPS.intersection(kind.__name__ for kind in type(error).__mro__):
+    if error is None or nested.is_a(error, *_CLEAN_STOPS):
         return False
     return type(error) is not SystemExit or error.code not in (0, None)
 
@@ -43,7 +43,7 @@ def cause_of(rank: Rank | None, error: BaseException) -> Cause:
 
 def announce(rank: Rank | None, error: BaseException | None) -> None:
     """Print a worker's failure now. The main process would wait for the other ranks, which on a TPU never return."""
-    if rank is not None and is_failure(error):
+    if rank and is_failure(error):
         log.write(f"Core {rank.global_rank} failed:\n{_format(traceback.format_exception, error)}")
 
 

@@ -2,12 +2,12 @@
 
 import abc
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
+
+from typing_extensions import Self
 
 from lightning_wandb_xla.session import stored  # noqa: F401 (it says how a session is pickled)
 from lightning_wandb_xla.session.session import Session
-
-H = TypeVar("H", bound="SessionHolder")
 
 
 class SessionHolder(abc.ABC):
@@ -19,11 +19,7 @@ class SessionHolder(abc.ABC):
         self._session = session
         session.add_holder(self)
 
-    def _takes_tensors(self) -> bool:
-        """Whether ``log_metrics`` is our own, and so may be given tensors that have not been read."""
-        return True
-
-    def __copy__(self: H) -> H:
+    def __copy__(self) -> Self:
         copy = object.__new__(type(self))
         vars(copy).update(vars(self))
         copy._hold(self._session)

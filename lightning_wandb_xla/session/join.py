@@ -2,19 +2,19 @@
 
 import os
 import secrets
-import zlib
 from typing import NamedTuple
 
 from lightning_wandb_xla.client import annotate, opening
 from lightning_wandb_xla.job import discovery, folder
 from lightning_wandb_xla.job.discovery import LoggerId
 from lightning_wandb_xla.job.run_info import RunInfo, RunMetadata
-from lightning_wandb_xla.rank import SINGLE_RANK, Rank, thread_key, thread_rank
+from lightning_wandb_xla.rank import Rank, thread_key, thread_rank
 from lightning_wandb_xla.session import failures
 from lightning_wandb_xla.session.lifecycle import Owner
 from lightning_wandb_xla.session.registry import registry
 from lightning_wandb_xla.session.role import Writer
 from lightning_wandb_xla.session.session import Session
+from lightning_wandb_xla.util import nested
 
 
 class _Announcement(NamedTuple):
@@ -39,7 +39,7 @@ def start_work(session: Session) -> None:
         if other is not session and not other.stages and not is_other_threads:
             other.plugins.stop_rank(thread_key())
     if session.is_active:
-        session.plugins.start_rank(session.rank() or SINGLE_RANK)
+        session.plugins.start_rank(session.rank_or_single())
 
 
 def start_thread() -> None:
@@ -60,7 +60,7 @@ def join(sessions: list[Session], rank: Rank) -> None:
             session.writer_client()
         except Exception as caught:
             error = caught
-        if session.lifecycle.is_over and not session.is_mocked and rank.global_rank == 0:
+        if session.lifecycle.is_over and not session.is_mocked and rank.is_global_zero:
             message = "This logger's run has been finished, so it records nothing. Construct a new logger."
             session.warnings.warn_once("finished", message)
     are_known = thread_rank() and not rank.has_other_hosts and all(session.predates_workers for session in sessions)
@@ -76,7 +76,7 @@ def _take_strategy_rank(session: Session, rank: Rank) -> None:
     place = session.place
     if rank.world_size == 1 and place.writer is Writer.OTHER_PROCESS:  # a lone stage after a distributed one
         rank = rank._replace(global_rank=place.strategy_rank.global_rank if place.strategy_rank else 1)
-    elif rank.world_size == 1 and place.logger_id is not None and not place.logger_id.is_first:
+    elif rank.world_size == 1 and place.logger_id and not place.logger_id.is_first:
         session.become_own_job(LoggerId.of_own_job(place.logger_id.number))
     place.depart(*place.running - {rank})  # it may have logged under the rank that torch.distributed gave
     place.set_strategy_rank(rank)
@@ -85,13 +85,13 @@ def _take_strategy_rank(session: Session, rank: Rank) -> None:
 
 def _checksum(session: Session) -> int:
     names = ("id", "name", "project", "entity", "group", "job_type", "dir")
-    return zlib.crc32(ascii([session.init.get(name) for name in names]).encode())
+    return nested.checksum([session.init.get(name) for name in names])
 
 
 def _announce(session: Session, rank: Rank, error: Exception | None) -> _Announcement:
     client = session.lifecycle.client
     has_host_runs = rank.has_other_hosts and (session.options.needs_each_rank or session.options.stall_timeout)
-    if has_host_runs and client is not None and not client.info.group:  # theirs will be in that group
+    if has_host_runs and client and not client.info.group:  # theirs will be in that group
         client.try_call("set the run's group", lambda run: annotate.set_group(run, client.discovery, run.id))
     return _Announcement(
         _checksum(session),
@@ -105,7 +105,7 @@ def _announce(session: Session, rank: Rank, error: Exception | None) -> _Announc
 
 
 def _agree(sessions: list[Session], rank: Rank, error: Exception | None) -> None:
-    own = [_announce(session, rank, error) for session in sessions if rank.global_rank == 0]
+    own = [_announce(session, rank, error) for session in sessions if rank.is_global_zero]
     unclaimed = [_Announcement(*fields) for fields in discovery.broadcast(own, rank) or ()]
     for session in sessions[: len(unclaimed)]:
         checksum = _checksum(session)
@@ -115,7 +115,7 @@ def _agree(sessions: list[Session], rank: Rank, error: Exception | None) -> None
             raise RuntimeError(f"Rank 0 could not open the W&B run: {told.error}")
         session.job.mirror.begin_stage(told.stage)
         session.job.mirror.forget_causes()  # a rank may have told of the last stage's after they were cleared
-        if told.info and rank.global_rank != 0:
+        if told.info and not rank.is_global_zero:
             _follow_writer(session, rank, told, RunInfo(*told.info))
 
 
@@ -129,7 +129,7 @@ def _follow_writer(session: Session, rank: Rank, told: _Announcement, info: RunI
         path = told.folder
         if not is_writers_host:
             path = folder.path_for(f"{os.path.basename(path)}-host{rank.node_rank}")
-        if session.place.logger_id is not None and str(session.job.folder.path) != path:
+        if session.place.logger_id and str(session.job.folder.path) != path:
             session.leave(None)
             session.job.folder.move(path)
             session.job.folder.create(remove_at_exit=is_first_of_other_host)

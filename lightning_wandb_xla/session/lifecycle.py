@@ -69,7 +69,7 @@ class Lifecycle:
 
     def metadata(self) -> RunMetadata | None:
         client = self.client
-        if client is not None and client.run is not None:
+        if client and client.run is not None:
             return wandb_run.metadata(client.run)
         return self._read_metadata()
 
@@ -98,7 +98,7 @@ class Lifecycle:
 
     def give_up(self, mock: Callable[[], Run] | None = None) -> None:
         """Close without ending anything: the run has ended in another process, could not be created, or is a mock."""
-        self.phase, self.mock = Phase.CLOSED, mock
+        self.phase, self.mock = Phase.CLOSED, mock or self.mock
 
     # Opening
 
@@ -157,7 +157,7 @@ class Lifecycle:
 
     def publish(self) -> None:
         """Tell the host's other processes of the run."""
-        if self.client is not None:
+        if self.client:
             self._discovery.publish(self.client.info, self.metadata())
 
     # Closing
@@ -170,7 +170,7 @@ class Lifecycle:
         client = self.client
         try:
             self._discovery.write("finished")
-            if client is not None:
+            if client:
                 self.learn(client.info, self.metadata())  # the script may still ask
                 client.capture_console(False)
                 if self.owner is Owner.USER:

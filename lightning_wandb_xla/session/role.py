@@ -82,11 +82,11 @@ class Place:
         roles, phase = self._roles, self._lifecycle.phase
         role, rank = self.find_role()
         has_arrived = rank is not None and rank not in self.running and not self._is_exiting
-        if rank is not None and has_arrived:
+        if rank and has_arrived:
             self.running.add(rank)
             self._job.update(rank, running=True)
             self._forget_roles()
-        elif role is Role.STAND_IN or (role is Role.WRITER and self._lifecycle.client is not None):
+        elif role is Role.STAND_IN or (role is Role.WRITER and self._lifecycle.client):
             roles.settled = phase, role
         return role, has_arrived
 
@@ -109,15 +109,15 @@ class Place:
         named = thread_rank() or self.strategy_rank or xla_process_rank()
         # Only torch.distributed or torch's spawn may have numbered such a process. A tuner starts its trials that way.
         may_be_its_own_job = named is None and self.logger_id is not None
-        if may_be_its_own_job and lifecycle.client is not None and not self.running:
+        if may_be_its_own_job and lifecycle.client and not self.running:
             return Role.WRITER, None
         if is_helper_process():
             return Role.STAND_IN, None
         if process.is_importing_main():
             return Role.BUFFER, None
         rank, is_written_elsewhere = named or process_rank(), self.writer is Writer.OTHER_PROCESS
-        if rank is not None:
-            if rank.global_rank == 0:
+        if rank:
+            if rank.is_global_zero:
                 return Role.WRITER, rank
             if may_be_its_own_job and not is_written_elsewhere:
                 return Role.BUFFER, rank

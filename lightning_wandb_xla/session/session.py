@@ -127,14 +127,21 @@ class Session:
     def rank(self) -> Rank | None:
         return self.place.rank()
 
+    def rank_or_single(self) -> Rank:
+        """Return the caller's rank. One that has none counts as the only one."""
+        return self.rank() or SINGLE_RANK
+
+    def is_only_rank(self) -> bool:
+        return self.rank_or_single().world_size == 1
+
     def role(self) -> Role:
         return self.place.known_role() or self.place.find_role()[0]
 
     def writes_for_host(self, rank: Rank) -> bool:
         """Whether this rank writes to ``host_client``. Its sibling thread shares the session, and does not."""
-        if self._host_run.client is not None:
+        if self._host_run.client:
             return rank.local_rank == 0
-        return self.lifecycle.client is not None and rank.global_rank == 0
+        return self.lifecycle.client is not None and rank.is_global_zero
 
     def is_plain_child(self) -> bool:
         """Whether this is a child process with no rank, which attaches only in order to write."""
@@ -231,7 +238,7 @@ class Session:
     def expect_writer(self) -> None:
         """Have ``wait_for_info`` wait for rank 0, if what that publishes will reach the calling rank."""
         rank = self.rank()
-        if rank is not None and rank.global_rank != 0 and rank.world_size not in (1, None):
+        if rank and not rank.is_global_zero and rank.world_size not in (1, None):
             self._expects_writer |= not rank.has_other_hosts if thread_rank() else in_process_group()
 
     def wait_for_info(self) -> RunInfo | None:
@@ -266,7 +273,7 @@ class Session:
             if has_arrived:
                 if thread_rank():
                     plugins.load("xla.threads:bind")()
-                self.activate(has_other_processes=(self.rank() or SINGLE_RANK).world_size != 1)
+                self.activate(has_other_processes=not self.is_only_rank())
         return role
 
     def writer_client(self, create: bool = True) -> RunClient | None:
@@ -384,7 +391,7 @@ class Session:
     def log(self, row: Row, on_every_rank: bool = True) -> None:
         """Record a row. We may change its ``data``. Without ``on_every_rank``, the caller may log it alone."""
         client = self.writer_client()
-        if client is not None:
+        if client:
             self.is_used, self.is_superseded = True, False
         elif self.lifecycle.mock is not None:
             return self.experiment().log(row.data)
@@ -394,7 +401,7 @@ class Session:
             if self.rank() is None or not on_every_rank or is_helper_process():
                 return
         if self.plugins.see_rows and not self.lifecycle.is_over:
-            rank = self.rank() or SINGLE_RANK
+            rank = self.rank_or_single()
             self.plugins.each(lambda plugin: plugin.on_row(row, rank))
         self.recorder.record(row, client, on_every_rank)
         if row.record_next:
@@ -426,7 +433,7 @@ class Session:
             self.buffer.add(call)
             if len(self.buffer.calls) >= stand_in.LIMIT:
                 self._assume_single_process()
-        elif role is Role.TOO_LATE and (self.rank() or SINGLE_RANK).global_rank == 0:
+        elif role is Role.TOO_LATE and self.rank_or_single().is_global_zero:
             message = "This logger's run has been finished, so what is logged now is not recorded."
             self.warnings.warn_once("finished", message)
 
@@ -460,11 +467,11 @@ class Session:
         client = self.host_client
         self.recorder.flush(of_every_rank)
         # The writer's sibling must not hurry our own rows: the row that they wait for may be on its way.
-        if client is not None and thread_key() == 0:
+        if client and thread_key() == 0:
             client.send_waiting_rows()
         if not self.sender.flush():
             self.warnings.warn_once("stuck", "wandb or the device has stopped answering, so the last rows may be lost.")
-        if client is not None:
+        if client:
             client.acknowledge()
 
     def tick(self) -> None:
@@ -499,7 +506,7 @@ class Session:
         rank = self.rank()
         try:
             # A forked helper's failure is not the job's.
-            if (rank is not None or self.lifecycle.ends_here) and not is_helper_process():
+            if (rank or self.lifecycle.ends_here) and not is_helper_process():
                 self.add_error(rank, error)
             self.recorder.drain(failures.is_failure(error))
         except RuntimeError as device_error:
@@ -529,7 +536,7 @@ class Session:
             return self.lifecycle.mock().finish(exit_code)
         if self.lifecycle.phase is Phase.CLOSED or is_helper_process():
             return
-        if self.recorder.has_pending() and (self.rank() or SINGLE_RANK).world_size != 1:
+        if self.recorder.has_pending() and not self.is_only_rank():
             # Perhaps no other rank has called this, and so would not help to compute those rows.
             self.postponed_exit_code = exit_code
             return self.flush()
@@ -537,15 +544,15 @@ class Session:
             self.leave(None)
             if self.lifecycle.ends_here and thread_key() == 0:
                 self.end_run(exit_code)
-            elif self.place.logger_id is not None and thread_rank() is None and self.lifecycle.client is None:
+            elif self.place.logger_id and thread_rank() is None and self.lifecycle.client is None:
                 self.detach()
 
     def detach(self) -> None:
         """Stop logging here. Another process will end the run, if there is one."""
         with threads.holding(self.lifecycle.lock, timeouts.open_or_finish):
-            self.lifecycle.give_up(self.lifecycle.mock)
+            self.lifecycle.give_up()
             self.plugins.finish(None)
-            if self.lifecycle.client is not None:
+            if self.lifecycle.client:
                 self.lifecycle.client.capture_console(False)
             self._deactivate()
 
@@ -561,7 +568,7 @@ class Session:
             self.lifecycle.begin_closing()
             try:
                 current.follow()
-                if self.lifecycle.client is not None:
+                if self.lifecycle.client:
                     self.job.sync(self.rank(), blocking=True)
                 if exit_code == 0:
                     self.job.clear_causes()
@@ -571,7 +578,7 @@ class Session:
                 self._host_run.close(exit_code, limit)
                 self.lifecycle.close(exit_code, limit)
             finally:
-                self.lifecycle.give_up(self.lifecycle.mock)
+                self.lifecycle.give_up()
                 self._deactivate()
 
     def _make_last_updates(self) -> None:
@@ -584,5 +591,5 @@ class Session:
         self.sender.close()
         self.report_lost_rows(is_last=True)
         lost = sum(status.lost_rows for status in self.job.local_statuses())
-        if client is not None and lost:
+        if client and lost:
             client.try_call("count the lost rows", lambda run: run.summary.update({"lost_rows": lost}))

@@ -39,7 +39,7 @@ class _Handler:
 
     def __call__(self, signum: int, frame: FrameType | None) -> None:
         is_fatal = _is_fatal() and signal.getsignal(signum) is self
-        if _listener is not None:
+        if _listener:
             _listener.send(signum)  # it has not heard if an event loop has taken the descriptor
             if is_fatal and _uninterrupted:
                 return
@@ -148,7 +148,7 @@ def uninstall() -> None:
     _is_unwanted = True
     if not _in_main_thread() or _uninterrupted:
         return
-    if _listener is not None:
+    if _listener:
         _listener.close()
         _listener = None
     handler = signal.getsignal(signal.SIGTERM)
@@ -175,7 +175,7 @@ def wait_until_handled() -> None:
 
 def note_preemption() -> None:
     """Act as on a SIGTERM that is not fatal. A signal handler may call it."""
-    if _listener is not None:
+    if _listener:
         _listener.send(_NOTICE)
         wait_until_handled()
 
@@ -240,7 +240,7 @@ class _Fork(threading.local):
     _is_held = False
 
     def hold(self) -> None:
-        if _listener is not None and signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, []):
+        if _listener and signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, []):
             self._is_held = True
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 

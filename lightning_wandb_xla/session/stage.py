@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 
 from lightning_wandb_xla.client import opening, service
-from lightning_wandb_xla.rank import SINGLE_RANK, may_have_peers, thread_rank
+from lightning_wandb_xla.rank import may_have_peers, thread_rank
 from lightning_wandb_xla.session import current, failures, shutdown
 from lightning_wandb_xla.session.lifecycle import Owner
 from lightning_wandb_xla.session.plugins import Workers
@@ -50,7 +50,7 @@ def supersede_others(kept: list[Session]) -> None:
     idle = list(filter(is_idle, registry.active))
     for session in idle:
         session.mark_superseded(session.is_used and session.lifecycle.owner is Owner.THIS_PROCESS)
-    oldest = idle[: max(0, len(idle) - MOST_IDLE)]
+    oldest = idle[:-MOST_IDLE]
     if not all(session.is_logger_gone for session in oldest):
         gc.collect()  # a Trainer that the script has dropped holds its logger in a cycle
     for session in oldest:
@@ -113,7 +113,7 @@ def _begin(session: Session, workers: Workers | None, stack: contextlib.ExitStac
         service.forget_exit_code()  # Lightning calls sys.exit(1) on Ctrl-C, and the script has caught that
         session.show_failures(is_settled=False)
     session.plugins.start_launch(workers, stack)
-    if session.lifecycle.client is not None:
+    if session.lifecycle.client:
         session.flush()
         session.publish()
     elif workers and session.info is None:
@@ -133,7 +133,7 @@ def _end(session: Session, workers: Workers | None, error: BaseException | None)
             session.replace_buffer(CallBuffer())
     elif error is not None and not session.place.running and not session.job.outcome().has_ended_early:
         session.leave(error)  # it has failed before it became a rank
-    if session.host_client is not None:  # no other rank may attach
+    if session.host_client:  # no other rank may attach
         session.show_failures(is_settled=True)
 
 
@@ -149,9 +149,8 @@ def as_rank(sessions: list[Session]) -> Iterator[None]:
             raise
         finally:
             if thread_rank() is None:  # a PJRT thread leaves later, after its launcher's last sync
-                rank = sessions[0].rank()
-                if process.is_child() and (rank or SINGLE_RANK).world_size != 1:
-                    failures.announce(rank, error)
+                if process.is_child() and not sessions[0].is_only_rank():
+                    failures.announce(sessions[0].rank(), error)
                 for session in sessions:
                     if session.is_active:
                         session.leave(error)

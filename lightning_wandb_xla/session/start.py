@@ -75,11 +75,11 @@ def _decide_who_writes(session: Session, logger_id: LoggerId, eager: bool) -> No
         place.set_writer(Writer.UNKNOWN if rank is None and may_have_peers() else Writer.THIS_PROCESS)
         return
     repeats_the_script = rank is None and not process.is_child() and session.job.folder.exists()
-    if repeats_the_script or (rank is not None and rank.world_size not in (1, None)):
+    if repeats_the_script or (rank and rank.world_size not in (1, None)):
         place.set_writer(Writer.OTHER_PROCESS)
     elif rank is None:
         place.set_writer(Writer.UNKNOWN)
-    if rank is not None and process.is_child():
+    if rank and process.is_child():
         session.job.folder.create()
     if eager:
         session.expect_writer()
@@ -89,14 +89,14 @@ def _open_early(session: Session, logger_id: LoggerId, eager: bool, run: Run | N
     rank = session.rank()
     is_only_main_process = rank is None and logger_id.is_first and not may_have_peers() and not process.is_child()
     try:
-        if run is not None and (rank is None or rank.global_rank == 0):
+        if run is not None and (rank is None or rank.is_global_zero):
             session.open(adopt=run)
-        elif eager and (rank is not None or is_only_main_process):
+        elif eager and (rank or is_only_main_process):
             session.writer_client()
         elif eager and logger_id.is_first and may_be_pod():
             session.prepare_for_worker()
     except BaseException:
         session.detach()
         raise
-    if session.lifecycle.client is not None and rank is None:
+    if session.lifecycle.client and rank is None:
         session.mark_as_predating_workers()

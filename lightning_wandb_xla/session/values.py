@@ -48,7 +48,7 @@ class Recorder:
         step = row.data.get(STEP_KEY, row.step)
         if isinstance(step, Tensor):  # to compare it would read it
             step = object()
-        if sink is not None and step != self._last_step:
+        if sink and step != self._last_step:
             self._last_step = step
             self.session.sender.keep_pace()
         if not PLAIN.issuperset(map(type, row.data.values())):
@@ -57,16 +57,16 @@ class Recorder:
 
     def record_tensors(self, row: Row, sink: Sink | None, on_every_rank: bool) -> None:
         """Go on with a row that has other than plain values."""
-        if sink is not None or row.on_read is not None:
+        if sink or row.on_read:
             for key in list(row.data):
                 make_plain(row.data, key, sink)
             self.send(row, sink)
 
     def send(self, row: Row, sink: Sink | None) -> None:
         """Go on with a row of plain values."""
-        if row.on_read is not None:
+        if row.on_read:
             row.on_read(row.data)
-        if sink is not None:
+        if sink:
             self.after_rows(functools.partial(sink.add, row), rows=1, is_quick=True)
 
     def after_rows(self, work: Callable[[], None], rows: int = 0, is_quick: bool = False) -> None:
@@ -111,7 +111,7 @@ def make_plain(data: Values, key: str, sink: Sink | None) -> None:
         value = nested.map_leaves(data[key], read)
     except (ValueError, RecursionError) as error:
         del data[key]
-        if sink is not None:
+        if sink:
             sink.refuse(key, error)
         return
     if getattr(value, "shape", None) == () and hasattr(value, "item") and type(value.item()) in PLAIN:
@@ -119,7 +119,7 @@ def make_plain(data: Values, key: str, sink: Sink | None) -> None:
     plain = {}
     if type(value) in PLAIN:
         plain = {key: value}
-    elif sink is not None:
+    elif sink:
         is_media = not all(
             type(leaf) in PLAIN or isinstance(leaf, Tensor | np.ndarray) for leaf in nested.leaves(value)
         )

@@ -18,7 +18,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING
 
 from lightning_wandb_xla import loop
 from lightning_wandb_xla.client import arguments, opening
@@ -26,20 +25,18 @@ from lightning_wandb_xla.client.client import RunClient
 from lightning_wandb_xla.client.rows import Row
 from lightning_wandb_xla.rank import Rank
 from lightning_wandb_xla.session.plugins import Plugin, Workers
+from lightning_wandb_xla.session.session import Session
 from lightning_wandb_xla.stalls import heartbeat, stacks, startup, watchdog
 from lightning_wandb_xla.stalls.progress import HeartbeatWriter
 from lightning_wandb_xla.util import frames, redact, threads
 from lightning_wandb_xla.util.timeouts import timeouts
-
-if TYPE_CHECKING:
-    from lightning_wandb_xla.session.session import Session
 
 
 class Stalls(Plugin):
     _arrivals: list[str] | None = None
     _watchdog: subprocess.Popen[bytes] | None = None
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Session) -> None:
         super().__init__(session)
         self._job = session.job
         #: By thread. That of a stage's start is replaced once the thread is a rank.
@@ -79,17 +76,17 @@ class Stalls(Plugin):
 
     def on_tick(self, client: RunClient | None) -> None:
         job, timeout = self._job, self.session.options.stall_timeout or math.inf
-        self._push(None, heartbeat.ARRIVALS, startup.count_arrivals(timeout))
+        job.set_fact(None, heartbeat.ARRIVALS, startup.count_arrivals(timeout))
         with self._lock:
             for thread, writer in self._writers.copy().items():
                 has_paused = time.monotonic() > writer.moved_at + timeout / 2
                 stack = frames.stack_of(frames.innermost_of(thread)) if has_paused else None
-                self._push(writer.rank, heartbeat.STACK, stack)
+                job.set_fact(writer.rank, heartbeat.STACK, stack)
                 writer.tick()
                 if writer.rank is None:
                     self._follow_start(thread, writer)
                 elif job.mirror.reaches(writer.rank) and not job.main_run.is_on_this_host():
-                    self._push(writer.rank, heartbeat.PROGRESS, writer.progress())
+                    job.set_fact(writer.rank, heartbeat.PROGRESS, writer.progress())
                 if has_paused or (writer.rank and timeout < math.inf):
                     self._keep_watchdog_running(timeout)
 
@@ -100,10 +97,6 @@ class Stalls(Plugin):
             writer.on_progress()
         if any(beat.rank >= 0 for beat in heartbeat.read(self._job.folder.path)):
             self._close(thread)
-
-    def _push(self, rank: Rank | None, name: str, value: object) -> None:
-        if self._job.own_status(rank).facts.get(name) != value:
-            self._job.set_fact(rank, name, value)
 
     def _keep_watchdog_running(self, timeout: float) -> None:
         """Start the watchdog's process if this host has none. It holds a lock until it exits."""

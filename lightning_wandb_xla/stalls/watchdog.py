@@ -91,7 +91,7 @@ def _report(job: Job, init: "InitArguments", idle: float, ranks: list[RankLocati
 def _show(job: Job, init: "InitArguments", first_line: str, text: str) -> None:
     """Show a report on the run that this host has open, or else on a new one of the host's own."""
     from lightning_wandb_xla.client import annotate, opening
-    from lightning_wandb_xla.client.client import RunClient
+    from lightning_wandb_xla.client import run as wandb_run
 
     discovery = job.main_run if job.main_run.is_on_this_host() else job.host_run
     info, main_info = discovery.info(), job.main_run.info()
@@ -104,7 +104,7 @@ def _show(job: Job, init: "InitArguments", first_line: str, text: str) -> None:
         annotate.add_tag(run, discovery, "stalled")
         annotate.alert(run, "The job has stalled", first_line)
         if info:
-            RunClient(run, info, discovery).acknowledge()
+            wandb_run.acknowledge(run)
         else:
             run.finish()
 

@@ -1,9 +1,10 @@
-"""The one walk over nested containers."""
+"""Looks into values of any kind. It has the one walk over nested containers."""
 
 import collections
 import contextlib
 import dataclasses
 import sys
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -50,3 +51,13 @@ def resolved(value: Any) -> Any:
             with contextlib.suppress(omegaconf.errors.OmegaConfBaseException):
                 plain[key] = resolved(value[key])
         return plain
+
+
+def checksum(value: object) -> int:
+    """Return a short name for plain data, which is the same in each process."""
+    return zlib.crc32(ascii(value).encode())
+
+
+def is_a(value: object, *class_names: str) -> bool:
+    """``isinstance``, for classes of libraries that we do not import."""
+    return any(kind.__name__ in class_names for kind in type(value).__mro__)

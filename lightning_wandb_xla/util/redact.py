@@ -1,7 +1,6 @@
 """Hides credentials in text. It is used where text leaves us: to wandb, the shared folder, a pickle or a file."""
 
 import functools
-import operator
 import os
 import re
 from collections.abc import Iterable
@@ -55,17 +54,20 @@ def _parts_of(key: str) -> re.Pattern[str]:
 
 
 def hide_in(value: Any) -> Any:
-    """Hide keys in text and in plain containers. What holds no key is returned as the very same object."""
+    """Hide keys in text and in plain containers. What holds no key is returned as the very same object.
+
+    Containers take the same object to be equal without asking it, so no method of the script's values is called.
+    """
     if isinstance(value, str):
         hidden = hide(value)
         if hidden != value:
             return hidden
     elif isinstance(value, dict):
         items = {name: hide_in(item) for name, item in value.items()}
-        if any(map(operator.is_not, items.values(), value.values())):
+        if items != dict(value):
             return items
     elif isinstance(value, list | tuple):
         members = [hide_in(item) for item in value]
-        if any(map(operator.is_not, members, value)):
+        if members != list(value):
             return members if isinstance(value, list) else tuple(members)
     return value

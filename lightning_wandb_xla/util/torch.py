@@ -1,15 +1,17 @@
-"""What several features need to know of torch's tensors and its compiler."""
+"""What several features need to know of torch's tensors, its compiler and its dispatcher."""
 
 import functools
 import sys
+import warnings
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-F = TypeVar("F", bound=Callable[..., object])
+from lightning_wandb_xla.util.patch import F
+from lightning_wandb_xla.util.threads import never_freed
 
 
 def not_compiled(function: F) -> F:
@@ -33,3 +35,15 @@ def is_sharded(parameter: Tensor) -> bool:
     """Whether this process holds only a part of it: DTensor, FSDP, XLA FSDP, ZeRO-3 or Megatron."""
     marks = ("placements", "_is_flat_param", "_fsdp_flattened", "_is_sharded", "ds_id")
     return any(hasattr(parameter, mark) for mark in marks) or getattr(parameter, "tensor_model_parallel", False)
+
+
+def replace_kernels(
+    namespace: str, dispatch_key: str, with_keyset: bool = False, **kernels: Callable[..., object]
+) -> None:
+    """Replace them for good, since a kernel cannot be removed while a thread may be in it."""
+    library = torch.library.Library(namespace, "IMPL")
+    never_freed.append(library)  # its kernels would go with it
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns of each kernel that is overridden
+        for name, kernel in kernels.items():
+            library.impl(name, kernel, dispatch_key, with_keyset=with_keyset)

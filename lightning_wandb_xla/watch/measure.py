@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_wandb_xla.client.rows import STEP_KEY, Row, RowKind, Values
-from lightning_wandb_xla.rank import SINGLE_RANK
 from lightning_wandb_xla.util.log import log
 from lightning_wandb_xla.util.torch import is_sharded
 from lightning_wandb_xla.watch import histogram
@@ -70,7 +69,7 @@ class StepReport:
         if trainer:
             row.data[STEP_KEY] = trainer.fit_loop.epoch_loop._batches_that_stepped
         if not getattr(optimizer, "found_inf", False):  # a scaler's overflow is routine, and its step is skipped
-            self.session.plugins.each(lambda plugin: plugin.on_row(row, self.session.rank() or SINGLE_RANK))
+            self.session.plugins.each(lambda plugin: plugin.on_row(row, self.session.rank_or_single()))
 
         def send() -> None:
             if self.values:

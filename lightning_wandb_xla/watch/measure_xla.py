@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_wandb_xla.rank import SINGLE_RANK
 from lightning_wandb_xla.util import xla
 from lightning_wandb_xla.watch import histogram, histogram_xla, xla_shards
 from lightning_wandb_xla.watch.measure import FAULT, NOT_ALL, HandOver, LocalMeasurer
@@ -49,7 +48,7 @@ class XlaMeasurer(LocalMeasurer):
         shard = self._shards.get(parameter)
         if shard and not shard.is_joined:
             # A roll call reaches the ranks of one host.
-            has_other_hosts = (self.watcher.session.rank() or SINGLE_RANK).has_other_hosts
+            has_other_hosts = self.watcher.session.rank_or_single().has_other_hosts
             if self.watcher.settings.is_from_option or (self._everywhere and not has_other_hosts):
                 return None
             return "" if self._may_yet_learn else NOT_ALL

@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_wandb_xla.client.client import RunClient
 from lightning_wandb_xla.client.rows import Row
-from lightning_wandb_xla.rank import SINGLE_RANK, Rank, thread_rank
+from lightning_wandb_xla.rank import Rank, thread_rank
 from lightning_wandb_xla.session.plugins import Plugin
 from lightning_wandb_xla.watch import xla_shards
 from lightning_wandb_xla.watch.watcher import Settings, Watcher, claim
@@ -64,7 +64,7 @@ class Watches(Plugin):
             if earlier.has_xla_shards():
                 return earlier.keep_settings(_KINDS[log], log_freq)
             index = earlier.settings.index
-        is_known = everywhere or (self.session.rank() or SINGLE_RANK).world_size == 1
+        is_known = everywhere or self.session.is_only_rank()
         settings = Settings(_KINDS[log], log_freq, log_graph, index, is_known or None, everywhere)
         self._start(model, settings, thread_rank()).follow(trainer)
 
@@ -130,7 +130,7 @@ class Watches(Plugin):
         for watcher in self.of_this_rank():
             watcher.start()
         yield
-        if rank.global_rank == 0:
+        if rank.is_global_zero:
             self._warn_of_what_was_missed()
 
     def on_row(self, row: Row, rank: Rank) -> None:

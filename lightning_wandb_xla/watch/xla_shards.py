@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_wandb_xla.util import nested
 from lightning_wandb_xla.util.xla import native, runtime
 
 # FSDP
@@ -42,7 +43,7 @@ class Shard(NamedTuple):
 
 
 def is_fsdp(module: object) -> bool:
-    return any(kind.__name__ == "XlaFullyShardedDataParallel" for kind in type(module).__mro__)
+    return nested.is_a(module, "XlaFullyShardedDataParallel")
 
 
 def name_before_fsdp(name: str) -> str:

@@ -3,7 +3,6 @@
 import collections
 import functools
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeGuard
 
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from lightning_wandb_xla.util import xla
 from lightning_wandb_xla.util.log import process_warnings
+from lightning_wandb_xla.util.torch import replace_kernels
 from lightning_wandb_xla.util.xla import device_waits, native
 
 _NEEDED_TO_DEFER = (
@@ -24,7 +24,8 @@ _NEEDED_TO_DEFER = (
     "_xla_step_marker",
     "_xla_sync_multi",
 )
-_deferred_reads = 0
+#: How many transfers this process has made with ``is_deferred``.
+deferred_reads = 0
 
 
 @functools.cache
@@ -148,17 +149,12 @@ def wait_for_device() -> None:
 
 def read(tensors: Sequence[Tensor], is_deferred: bool = False) -> list[Tensor]:
     """Copy to the host in one transfer, without the GIL. ``health`` does not count a deferred read as blocking."""
-    global _deferred_reads
+    global deferred_reads
     if len({tensor.device for tensor in tensors}) != 1:
         return [read([tensor], is_deferred)[0] for tensor in tensors]
-    _deferred_reads += is_deferred  # Python changes threads only at a call or a loop
+    deferred_reads += is_deferred  # Python changes threads only at a call or a loop
     with device_waits.timed():
         return native()._xla_get_cpu_tensors(tensors)
-
-
-def deferred_reads() -> int:
-    """Return how many transfers this process has made with ``is_deferred``."""
-    return _deferred_reads
 
 
 # Hooks
@@ -169,18 +165,13 @@ def after_next_sync(hook: Callable[[], None]) -> None:
 
 
 @functools.cache
-def before_each_read(hook: Callable[[], None]) -> torch.library.Library:
-    """Call ``hook`` before each transfer from XLA, for good: a kernel cannot be removed while a thread may be in it."""
+def before_each_read(hook: Callable[[], None]) -> None:
+    """Call ``hook`` before each transfer from XLA, from now on."""
 
     def kernel(original: Any, *args: object, **kwargs: object) -> object:
         hook()
         return original.call_boxed(*args, **kwargs)
 
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns of each kernel that is overridden
-        for name in ("aten::_to_copy", "aten::_to_cpu", "aten::_copy_from"):
-            library.impl(
-                name, functools.partial(kernel, torch.library.get_kernel(name, "XLA")), "XLA", with_keyset=True
-            )
-    return library
+    names = ("_to_copy", "_to_cpu", "_copy_from")
+    kernels = {name: functools.partial(kernel, torch.library.get_kernel(f"aten::{name}", "XLA")) for name in names}
+    replace_kernels("aten", "XLA", with_keyset=True, **kernels)

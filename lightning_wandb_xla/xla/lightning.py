@@ -21,7 +21,6 @@ from lightning_wandb_xla.job.job import Job
 from lightning_wandb_xla.rank import thread_key, thread_rank
 from lightning_wandb_xla.self_log import line_that_logs
 from lightning_wandb_xla.session.holder import is_ours, sessions_of
-from lightning_wandb_xla.session.session import Session
 from lightning_wandb_xla.util import frames, nested
 from lightning_wandb_xla.util.log import process_warnings
 from lightning_wandb_xla.util.patch import FABRICS, TRAINERS, Patches
@@ -38,11 +37,6 @@ if TYPE_CHECKING:
 
 patches = Patches()
 bar_patches = Patches()
-
-
-def install(session: Session) -> None:
-    """Patch Lightning's logging for as long as the session lives."""
-    patches.apply_while_alive(session)
 
 
 def install_for_bar(trainer: "Trainer") -> None:

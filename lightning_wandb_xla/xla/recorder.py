@@ -48,9 +48,9 @@ class DeferringRecorder(Recorder):
                         f"{key!r} is left out: it was gone or had changed before its step ran. Log `.item()` of it, on"
                         " every core.",
                     )
-            if row.on_read is not None:
+            if row.on_read:
                 row.on_read(row.data)
-            if sink is not None:
+            if sink:
                 sink.add(row)
 
         if on_every_rank:

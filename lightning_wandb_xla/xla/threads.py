@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from lightning_utilities.core.rank_zero import rank_zero_only
 from torch import nn
 
-from lightning_wandb_xla.rank import SINGLE_RANK, is_helper_process, seen_threads, thread_rank
+from lightning_wandb_xla.rank import SINGLE_RANK, is_helper_process, seen_threads, thread_key, thread_rank
 from lightning_wandb_xla.util import threads, xla
 from lightning_wandb_xla.util.patch import FABRICS, TRAINERS, Patches
 
@@ -147,15 +147,13 @@ _owners: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
 def claim(model: nn.Module) -> None:
     """Refuse a model object that two PJRT threads share. XLA fails on that at random, and never says why."""
-    rank = thread_rank()
-    if rank is None:
-        return
+    rank = thread_key()
     with _lock:
         for module in model.modules():
             has_weights = list(module.parameters(recurse=False))
-            if has_weights and _owners.setdefault(module, rank.global_rank) != rank.global_rank:
+            if has_weights and _owners.setdefault(module, rank) != rank:
                 raise RuntimeError(
-                    f"Cores {_owners[module]} and {rank.global_rank} are threads of one process, and share one"
+                    f"Cores {_owners[module]} and {rank} are threads of one process, and share one"
                     f" {type(module).__name__} object: it is a global, a closure or a launcher argument. Each core"
                     " moves it to its own device. Build the model inside the function that each core runs, or start"
                     " that function with `model = copy.deepcopy(model)`."

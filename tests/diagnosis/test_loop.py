@@ -42,14 +42,14 @@ def installed():
 def test_a_listener_that_wants_only_steps_gets_no_patch(listen):
     before, timer = installed(), listen(loop.StepTimer())
     train(3)
-    loop.resume(100)
+    loop.tell("on_resume", 100)
     assert (installed(), timer.step, timer.position, timer.timed_steps) == (before, 3, 3, 2)
     assert timer.take_step_time() > 0 and timer.take_step_time() is None
 
 
 def test_a_listener_follows_its_own_thread_alone(listen):
     timer = listen(Timer())
-    loop.resume(10)
+    loop.tell("on_resume", 10)
     other = threading.Thread(target=train, args=(5,))
     other.start(), other.join()
     train(2)

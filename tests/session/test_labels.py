@@ -20,7 +20,7 @@ def logger(here):
 def other(logger):
     """It is attached as the watchdog is."""
     session = session_of(logger)
-    return RunClient(opening.attach(session.info, None, {}), session.info, session.job.main_run)
+    return RunClient(opening.attach(session.info, None, {}), session.info, session.job.main_run, session.sender)
 
 
 def relabel(logger):

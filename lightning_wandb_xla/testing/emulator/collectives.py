@@ -7,7 +7,6 @@ That backend's ``barrier`` does nothing, on a TPU too.
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -16,7 +15,8 @@ from torch import Tensor
 from torch.distributed import distributed_c10d
 
 from lightning_wandb_xla.testing.emulator.host_call import Spec
-from lightning_wandb_xla.util import threads, xla
+from lightning_wandb_xla.util import xla
+from lightning_wandb_xla.util.torch import replace_kernels
 
 Groups = Sequence[Sequence[int]]
 _REDUCERS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -175,15 +175,6 @@ def substitute(run: Callable[..., list[Tensor]]) -> None:
         reduce_scatter_tensor=lambda x, op, _, group: scatter(op, [x], 1.0, 0, _whole_size(group), [])[0],
         all_to_all_single=all_to_all_single,
     )
-
-
-def replace_kernels(namespace: str, dispatch_key: str, **kernels: Callable[..., object]) -> None:
-    library = torch.library.Library(namespace, "IMPL")
-    threads.never_freed.append(library)  # its kernels would go with it
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns of each kernel that is overridden
-        for name, kernel in kernels.items():
-            library.impl(name, kernel, dispatch_key)
 
 
 def _whole_size(group: str) -> int:

@@ -26,6 +26,7 @@ from lightning_wandb_xla.testing.emulator.network import ExitNotice, Network, Pe
 from lightning_wandb_xla.testing.emulator.progress import ProgressCounter
 from lightning_wandb_xla.util import frames, threads
 from lightning_wandb_xla.util.patch import Patches
+from lightning_wandb_xla.util.torch import replace_kernels
 from lightning_wandb_xla.util.xla import native
 
 _TOKEN: host_call.Spec = ((), torch.int32)
@@ -148,7 +149,7 @@ def take_over_collectives() -> None:
     """
     collectives.substitute(_call)
     patches.apply()
-    collectives.replace_kernels(
+    replace_kernels(
         "aten",
         "AutogradXLA",
         _to_copy=functools.partial(_read, "_to_copy"),

@@ -27,11 +27,8 @@ def new_folder(launchers: int) -> str:
 
 
 @contextlib.contextmanager
-def examined(path: str | None, rank: Rank) -> Iterator[None]:
-    """Examine the calling thread in the block, if there is a folder for that."""
-    if path is None:
-        yield
-        return
+def examined(path: str, rank: Rank) -> Iterator[None]:
+    """Examine the calling thread in the block."""
     job = Job(path, process_warnings)
     followed = diagnostics.RankDiagnostics(job, rank, log.debug)
     try:
@@ -51,7 +48,7 @@ def conclude(path: str, launchers: int) -> bool:
     job.folder.write(f"ended-{os.getpid()}")
     if len(job.folder.read_all("ended-")) < launchers or not job.folder.claim("report"):
         return False
-    for cause, text in diagnostics.conclude(diagnostics.by_rank(job)).items():
+    for cause, text in diagnostics.conclude(job.statuses()).items():
         diagnostics.enter(job, cause, text)
     found = diagnostics.entered(job)
     training, evaluation = map(max, zip((0, 0), *job.folder.read_all("steps-").values(), strict=False))

@@ -18,13 +18,13 @@ import tempfile
 import time
 from collections.abc import Iterable, Sequence
 from multiprocessing.connection import wait
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from lightning_wandb_xla.testing.emulator.collectives import CollectiveError
 from lightning_wandb_xla.testing.emulator.progress import Progress
 from lightning_wandb_xla.util import threads
+from lightning_wandb_xla.util.threads import T
 
-T = TypeVar("T")
 #: The system cannot wait for many more seconds than this.
 _LONGEST_WAIT = 2e6
 
