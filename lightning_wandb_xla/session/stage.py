@@ -50,7 +50,7 @@ def supersede_others(kept: list[Session]) -> None:
     idle = list(filter(is_idle, registry.active))
     for session in idle:
         session.mark_superseded(session.is_used and session.lifecycle.owner is Owner.THIS_PROCESS)
-    oldest = idle[:-MOST_IDLE]
+    oldest = idle[: max(0, len(idle) - MOST_IDLE)]
     if not all(session.is_logger_gone for session in oldest):
         gc.collect()  # a Trainer that the script has dropped holds its logger in a cycle
     for session in oldest:

@@ -5,8 +5,8 @@ lasted twice as long, so that a slow checkpoint does not send an alert in each e
 """
 
 import collections
-import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
 from lightning_wandb_xla.stalls import verdict
 from lightning_wandb_xla.stalls.heartbeat import Heartbeat
@@ -14,12 +14,10 @@ from lightning_wandb_xla.stalls.verdict import RankLocation
 from lightning_wandb_xla.util.log import say
 
 
-@dataclasses.dataclass
-class _Pause:
+class _Pause(NamedTuple):
     began_at: float
     seen_at: float
     lines: frozenset[str]
-    is_reported: bool = False
 
 
 class Pauses:
@@ -27,6 +25,7 @@ class Pauses:
 
     _excused_at = _said_compiling_at = 0.0
     _pause: _Pause | None = None
+    _reported: _Pause | None = None
 
     def __init__(self, timeout: float, locate: Callable[[list[Heartbeat]], list[RankLocation]]) -> None:
         self._timeout, self._locate = timeout, locate
@@ -51,9 +50,9 @@ class Pauses:
                 return None
             charged, _ = verdict.blame(ranks, beats[0].world_size)
             pause = self._pause = _Pause(began_at, now, frozenset(rank.place for rank in charged))
-        if pause.is_reported or now - began_at <= 2 * self._longest_harmless[pause.lines]:
+        if pause is self._reported or now - began_at <= 2 * self._longest_harmless[pause.lines]:
             return None
-        pause.is_reported = True
+        self._reported = pause
         return now - began_at, ranks or self._locate(beats)
 
     def _is_compile(self, now: float, moved_at: float, beats: list[Heartbeat], ranks: list[RankLocation]) -> bool:
