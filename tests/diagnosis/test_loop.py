@@ -1,5 +1,6 @@
 """What ``loop`` tells its listeners, and what it leaves behind."""
 
+import gc
 import os
 import sys
 import threading
@@ -84,6 +85,7 @@ def test_overlapping_loggers_leave_nothing_behind(here, first):
             may_end.wait(60)
 
     common.trainer(False)  # which imports torch-xla, if that is installed
+    gc.collect()  # an earlier test's watch of DTensors listens for as long as its model lives
     before, trials = state(), []
     for name in "ab":
         has_begun, may_end = threading.Event(), threading.Event()

@@ -17,13 +17,16 @@ from internals import session_of
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.session import stored
+from lightning_wandb_xla.session.session import Session
 from lightning_wandb_xla.testing import read_run
 
 STORED = ROOT / "tests/stored"
 
 
 @pytest.fixture(params=["format1", "format2", "release-0.3.0"])
-def version(request):
+def version(request, monkeypatch, tmp_path):
+    """The files name shared folders, in which an earlier test run may have left word that the run is finished."""
+    monkeypatch.setattr(stored, "Session", lambda key, path: Session(key, str(tmp_path / "shared" / key)))
     return request.param
 
 
