@@ -108,7 +108,7 @@ def test_a_rate_limit_is_waited_out(online, monkeypatch):
     def refuse_once(handler):
         if refused or not handler.path.endswith("/file_stream"):
             return answer(handler)
-        refused.append(handler._body())
+        refused.append(handler.rfile.read(int(handler.headers["Content-Length"])))
         handler.send_response(429)
         handler.send_header("Retry-After", "8")
         handler.send_header("Content-Length", "0")

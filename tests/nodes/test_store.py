@@ -64,9 +64,10 @@ def test_a_rank_sends_only_news_and_never_reads(spy, tmp_path, monkeypatch):
         other.sync(rank(5), blocking=True)
     assert [call[0] for call in spy.mock_calls] == ["set", "append", "set"]
     main.sync(rank(0), blocking=True)
-    assert [(status.rank, status.running, status.facts) for status in main.statuses()] == [(rank(5), True, {"step": 2})]
+    (status,) = main.statuses().values()
+    assert (status.rank, status.running, status.facts) == (rank(5), True, {"step": 2})
     monkeypatch.setattr(timeouts, "remote_status", 0)
-    assert main.statuses() == []
+    assert main.statuses() == {}
 
 
 def test_only_the_first_few_errors_are_read_and_a_later_stage_has_none(store, tmp_path):

@@ -63,6 +63,8 @@ def test_a_quick_job_is_done_though_no_other_follows():
 
 
 def test_memory_is_flat(here):
+    # An earlier test's thread may load source files meanwhile, to print a traceback.
+    ours = [tracemalloc.Filter(True, f"*/{package}/*") for package in ("lightning_wandb_xla", "wandb")]
     with XlaSafeWandbLogger() as logger:
         tracemalloc.start()
         held = []
@@ -70,6 +72,6 @@ def test_memory_is_flat(here):
             for step in range(2000):
                 logger.log_metrics({"a": 1.0}, step)
             logger.finalize("success")
-            held.append(tracemalloc.get_traced_memory()[0])
+            held.append(sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(ours).traces))
         tracemalloc.stop()
     assert held[1] - held[0] < 2000 * 20  # a row that was kept would be ten times that
