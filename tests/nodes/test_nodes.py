@@ -54,7 +54,8 @@ def test_a_healthy_job_gets_no_word(tmp_path, way):
     cold = way == "trainer"  # once with a new interpreter for each agent and rank
     jobs = [job.wait() for job in two_nodes(tmp_path, "on_two_nodes.py", way, "none", cold=cold)]
     assert [(job.warnings, job.run().tags, job.run().exit_code) for job in jobs] == [([], [], 0)] * 2
-    assert not any("c10d" in job.output and "recv" in job.output for job in jobs)
+    for job in jobs:  # torchrun itself may find the store gone, if the first node is quick to exit
+        assert job.output.count("[c10d] recv") <= job.output.count("Error waiting on exit barrier")
 
 
 @slow
