@@ -74,6 +74,18 @@ def _without_rank_check(method: Any) -> Callable[..., None]:
     return method.__wrapped__
 
 
+def _media_method(name: str) -> Callable[..., None]:
+    """Return the stock logger's method of this name, with the tensors that it is given read on every rank."""
+
+    def method(self: "LoggerMixin", key: str, *args: object, **kwargs: object) -> None:
+        read: Any = self._session.read_media(key, (args, kwargs))
+        if read:
+            _without_rank_check(getattr(super(LoggerMixin, self), name))(self, key, *read[0], **read[1])
+
+    method.__name__ = name
+    return not_compiled(method)
+
+
 class LoggerMixin(SessionHolder, _Stock):
     def __init_subclass__(cls, **kwargs: object) -> None:
         """Take the stock logger's place behind any other subclass of it, whose ``super()`` then comes to us."""
@@ -353,17 +365,11 @@ class LoggerMixin(SessionHolder, _Stock):
             return dict(metrics)
         return {f"{self._prefix}{self.LOGGER_JOIN_CHAR}{key}": value for key, value in metrics.items()}
 
-    @not_compiled
-    def _log_media(self, method: str, key: str, *args: object, **kwargs: object) -> None:
-        read: Any = self._session.read_media(key, (args, kwargs))
-        if read is not None:
-            _without_rank_check(getattr(super(), method))(self, key, *read[0], **read[1])
-
-    log_table = functools.partialmethod(_log_media, "log_table")
-    log_text = functools.partialmethod(_log_media, "log_text")
-    log_image = functools.partialmethod(_log_media, "log_image")
-    log_audio = functools.partialmethod(_log_media, "log_audio")
-    log_video = functools.partialmethod(_log_media, "log_video")
+    log_table = _media_method("log_table")
+    log_text = _media_method("log_text")
+    log_image = _media_method("log_image")
+    log_audio = _media_method("log_audio")
+    log_video = _media_method("log_video")
 
     # Artifacts and checkpoints
 

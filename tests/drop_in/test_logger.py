@@ -244,3 +244,9 @@ def test_sync_tensorboard_from_a_worker(tmp_path, server):
     (run,) = server.runs
     assert [row for row in run.history if STEP in row] == []
     assert run.series("from_tensorboard", "global_step") == [(7, 1)]
+
+
+def test_the_media_methods_have_their_names_for_decorators_that_read_them(here):
+    names = ["log_table", "log_text", "log_image", "log_audio", "log_video"]
+    logger = XlaSafeWandbLogger(eager=False)
+    assert [getattr(logger, name).__name__ for name in names] == names
