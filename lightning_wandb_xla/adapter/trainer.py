@@ -139,6 +139,10 @@ def _prepare_data(original: Callable[..., None], connector: "_DataConnector") ->
     sessions = sessions_of(trainer.loggers)
     if sessions:
         join_as_rank(sessions, trainer.strategy)
+        if xla.is_running():
+            from lightning_wandb_xla.xla import lightning
+
+            lightning.install_for_bar(trainer)
     for session in sessions:
         if "SLURM_JOB_ID" in os.environ:
             _slurm_patches.apply_while_alive(session)
@@ -146,10 +150,6 @@ def _prepare_data(original: Callable[..., None], connector: "_DataConnector") ->
             from lightning_wandb_xla import self_log
 
             self_log.patches.apply_while_alive(session)
-    if xla.is_running():
-        from lightning_wandb_xla.xla import lightning
-
-        lightning.install_for_bar(trainer)
     if trainer.state.fn == "fit":
         follow_watches(trainer)
     original(connector)
