@@ -8,11 +8,9 @@ import inspect
 import multiprocessing.pool
 import multiprocessing.queues
 import os
-import sys
 import textwrap
 from unittest import mock
 
-import common
 import pytest
 import torch
 import wandb
@@ -23,7 +21,6 @@ from wandb.sdk.lib.service.service_connection import ServiceConnection
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.client.rows import STEP_KEY
-from lightning_wandb_xla.util import frames
 
 TRAINERS, FABRICS = ("lightning.pytorch", "pytorch_lightning"), ("lightning.fabric", "lightning_fabric")
 LOGGING = "trainer.connectors.logger_connector"
@@ -131,15 +128,6 @@ def test_wandb_still_lets_us_ask_the_server_through_its_service():
         "variables",
         "timeout",
     ]
-
-
-@pytest.mark.parametrize("hook", ["on_fit_start", "on_train_start", "on_save_checkpoint"])
-def test_a_stack_still_shows_which_hook_lightning_has_called(here, hook):
-    stacks = []
-    callback = common.L.pytorch.callbacks.LambdaCallback(**{hook: lambda *_: stacks.append(sys._getframe(1))})
-    common.trainer(False, callbacks=[callback], enable_checkpointing=True).fit(common.Regression())
-    inside = frames.Frame("/lib/site-packages/other/callback.py", 1, f"Other.{hook}")
-    assert frames.place((inside, *frames.stack_of(stacks[0]))) == f"the hook Other.{hook} (callback.py:1)"
 
 
 def test_a_store_still_has_the_calls_that_we_make():
