@@ -24,6 +24,8 @@ SCRIPTS = {
     "bar": "With prog_bar=True",
     "csv": "With a CSVLogger",
     "fabric": "Fabric, fabric.log_dict",
+    "calls": "Fabric, 50 calls of fabric.log",
+    "long": "Fabric, a step of 4 s",
     "many": "Ten times the metrics",
     "health": "With health and stall_timeout",
     "watch": "With watch at every step",
@@ -31,17 +33,17 @@ SCRIPTS = {
 }
 #: The device's time for a step in milliseconds, the rounds, and the timed steps of a turn. Those include step 50.
 DEVICE_TIME, ROUNDS, STEPS = 30, 3, 50
-#: XLA's own switch for its reuse of buffers, which a TPU has on.
-REUSE = {"on": "1", "off": "0"}
+#: The same for the long step.
+LONG_TIME, LONG_ROUNDS, LONG_STEPS = 4000, 1, 6
 
 
-def run(script, *args, layout="1x1", ms=0, reuse="on"):
+def run(script, *args, layout="1x1", ms=0):
     """What the script wrote."""
-    print(f"Running {script} {' '.join(map(str, args))} with a device time of {ms} ms, reuse {reuse}", file=sys.stderr)
+    print(f"Running {script} {' '.join(map(str, args))} with a device time of {ms} ms", file=sys.stderr)
     emulate = ["-m", "lightning_wandb_xla", "emulate", "--layout", layout, "--device-time", ms / 1000]
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
         command = list(map(str, [sys.executable, *emulate, HERE / f"{script}.py", *args]))
-        env = os.environ | ENV | {"XLA_ENABLE_PARAM_ALIASING": REUSE[reuse]}
+        env = os.environ | ENV
         if subprocess.run(command, cwd=folder, env=env, stdout=log, stderr=log).returncode:
             sys.exit(Path(log.name).read_text())
         return [json.loads(line) for line in Path(folder, f"{script}.jsonl").read_text().splitlines()]
@@ -65,23 +67,24 @@ def ratios(turns, scripts):
     return found
 
 
-def measure(reuse, scripts):
-    alone = [script for script in scripts if script != "sync_dist"]
-    turns = run("steps", "xla", ROUNDS, STEPS, *alone, ms=DEVICE_TIME, reuse=reuse)
+def measure(scripts):
+    turns, short = [], [script for script in scripts if script not in ("sync_dist", "long")]
+    if short:
+        turns += run("steps", "xla", ROUNDS, STEPS, *short, ms=DEVICE_TIME)
+    if "long" in scripts:
+        turns += run("steps", "xla", LONG_ROUNDS, LONG_STEPS, "long", ms=LONG_TIME)
     bases = sorted({turn["script"] for turn in turns if turn["kind"] == "none"})
-    bases = ", ".join(f"{script} {median(times(turns, script, 'none')):.1f}" for script in bases)
-    print(f"With no logger and reuse {reuse}, a step takes, in ms: {bases}")
-    if "sync_dist" not in scripts:
-        return ratios(turns, alone)
-    two = run("steps", "two cores", 2, STEPS, "sync_dist", layout="2x1", ms=DEVICE_TIME, reuse=reuse)
-    return ratios(turns, alone) | ratios(two, ["sync_dist"])
+    print("With no logger a step takes, in ms:", *(f"{one} {median(times(turns, one, 'none')):.1f}" for one in bases))
+    found = ratios(turns, [script for script in scripts if script != "sync_dist"])
+    if "sync_dist" in scripts:
+        found |= ratios(run("steps", "two cores", 2, STEPS, "sync_dist", layout="2x1", ms=DEVICE_TIME), ["sync_dist"])
+    return found
 
 
-def print_table(results):
-    columns = [(reuse, kind) for reuse in results for kind in ("stock", "ours")]
-    rows = [("Script", *(f"{kind.capitalize()}, reuse {reuse}" for reuse, kind in columns))]
+def print_table(found):
+    rows = [("Script", "Stock", "Ours")]
     for script, title in SCRIPTS.items():
-        cells = (results[reuse].get((script, kind)) for reuse, kind in columns)
+        cells = (found.get((script, kind)) for kind in ("stock", "ours"))
         rows.append((title, *("n/a" if cell is None else f"{cell:.2f}" for cell in cells)))
     rule = "  ".join("=" * max(len(row[i]) for row in rows) for i in range(len(rows[0])))
     lines = ["  ".join(map(str.ljust, row, map(len, rule.split()))).rstrip() for row in rows]
@@ -89,7 +92,7 @@ def print_table(results):
 
 
 def draw(found, ms, path):
-    scripts = [script for script in SCRIPTS if (script, "stock") in found and script != "watch"]
+    scripts = [script for script in SCRIPTS if (script, "stock") in found and script not in ("watch", "long", "calls")]
     figure, axis = plt.subplots(figsize=(8, 3.6), layout="constrained")
     for kind, label, shift, color in (("stock", "WandbLogger", -0.2, "darkgray"), ("ours", "Ours", 0.2, "tab:blue")):
         added = [100 * (found[script, kind] - 1) for script in scripts]
@@ -129,18 +132,18 @@ def report_ranks():
 
 
 def main():
-    parts = [*REUSE, "xla", "cpu", "calls", "ranks"]
+    parts = ["table", "xla", "cpu", "calls", "ranks"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--only", nargs="+", choices=parts, default=parts, help="reuse of buffers, watch's devices, calls, ranks"
+        "--only", nargs="+", choices=parts, default=parts, help="the table, watch's devices, calls, ranks"
     )
     parser.add_argument("--scripts", nargs="+", choices=SCRIPTS, default=SCRIPTS, help="rows of the table")
     parser.add_argument("--chart", help="where to save the chart")
     options = parser.parse_args()
-    if results := {reuse: measure(reuse, options.scripts) for reuse in REUSE if reuse in options.only}:
-        print_table(results)
+    if "table" in options.only:
+        print_table(found := measure(options.scripts))
         if options.chart:
-            draw(next(iter(results.values())), DEVICE_TIME, options.chart)
+            draw(found, DEVICE_TIME, options.chart)
     for hardware in (hardware for hardware in ("xla", "cpu") if hardware in options.only):
         report_watch(hardware)
     if "calls" in options.only:

@@ -24,8 +24,10 @@ HARDWARE = {
     "cpu": {"accelerator": "cpu", "devices": 1},
 }
 #: The script that is timed with no logger for each, where that is not "plain".
-BASES = {"fabric": "fabric", "many": "many"}
-WARM_UP, WORDS = 10, 64
+BASES = {"fabric": "fabric", "calls": "calls", "long": "long", "many": "many"}
+#: In a long step, the seconds that the host takes to trace the forward pass, and then the rest.
+BEFORE_LOG, AFTER_LOG = 2.5, 1.2
+WARM_UP, WORDS = 3 if "long" in sys.argv else 10, 64
 BATCH = torch.randint(WORDS, (4, 8))
 
 
@@ -43,7 +45,7 @@ class Transformer(torch.nn.Module):
 
 
 def metrics_of(loss, script):
-    return {f"metric{i}": loss.detach() + (i + 2) for i in range(50 if script == "many" else 5)}
+    return {f"metric{i}": loss.detach() + (i + 2) for i in range(50 if script in ("many", "calls") else 5)}
 
 
 class Stopwatch:
@@ -86,17 +88,26 @@ class Module(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
-def with_fabric(fabric, stopwatch):
-    model = Transformer()
+def with_fabric(fabric, stopwatch, script):
+    model = Transformer().to(fabric.device)  # on one XLA device, `setup` would leave the optimizer the old parameters
     model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), lr=0.01))
     for step in range(WARM_UP + stopwatch.steps + 1):
         stopwatch.before_step(step, fabric.device, fabric.global_rank)
         optimizer.zero_grad()
-        metrics = metrics_of(loss := model(BATCH.to(fabric.device)), "fabric")
+        metrics = metrics_of(loss := model(BATCH.to(fabric.device)), script)
+        if not fabric.loggers:  # Fabric would read them even with no logger
+            fabric.log = fabric.log_dict = lambda *args: None
+        if script == "long":
+            time.sleep(BEFORE_LOG)
+            fabric.log("loss", loss, step)
+            time.sleep(AFTER_LOG)
         fabric.backward(loss)
         optimizer.step()
-        if fabric.loggers:  # Fabric would read them even with no logger
+        if script == "fabric":
             fabric.log_dict(metrics, step)
+        elif script == "calls":
+            for name, value in metrics.items():
+                fabric.log(name, value, step)
 
 
 def take_turn(hardware, stopwatch, script, kind):
@@ -104,8 +115,8 @@ def take_turn(hardware, stopwatch, script, kind):
     options |= {"health": True, "stall_timeout": 600} if script == "health" else {}
     loggers = [] if kind == "none" else [(WandbLogger if kind == "stock" else XlaSafeWandbLogger)(**options)]
     loggers += [CSVLogger("csv")] if script == "csv" else []
-    if script == "fabric":
-        L.Fabric(loggers=loggers, **hardware).launch(with_fabric, stopwatch)
+    if script in ("fabric", "calls", "long"):
+        L.Fabric(loggers=loggers, **hardware).launch(with_fabric, stopwatch, script)
     else:
         bar = {"callbacks": [TQDMProgressBar()]} if script == "bar" else {"enable_progress_bar": False}
         quiet = {"enable_model_summary": False, "enable_checkpointing": False, **bar}

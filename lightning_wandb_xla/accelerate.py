@@ -127,7 +127,7 @@ class XlaSafeWandbTracker(SessionHolder, GeneralTracker):
         self, model: nn.Module, log: str | None = "gradients", log_freq: int = 100, log_graph: bool = True
     ) -> None:
         """Log histograms of the model's gradients or parameters, as the logger's ``watch`` does."""
-        self._session.watches().add(model, log, log_freq, log_graph)
+        self._session.watches().watch(model, log=log, log_freq=log_freq, log_graph=log_graph)
 
     def finish(self, exit_code: int | None = None) -> None:
         """End the run. In a worker whose main process holds the run, only flush."""

@@ -1,18 +1,19 @@
 """What Fabric has no hook for: its launch, our entry in its checkpoints, and the models given to ``setup_module``."""
 
+import collections
 import functools
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_wandb_xla.adapter import resume, trainer
 from lightning_wandb_xla.adapter.trainer import patches
 from lightning_wandb_xla.rank import strategy_rank
 from lightning_wandb_xla.session.holder import sessions_of
 from lightning_wandb_xla.session.join import join, start_work
-from lightning_wandb_xla.util.patch import FABRICS
+from lightning_wandb_xla.util.patch import FABRICS, Patches
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
@@ -21,9 +22,12 @@ if TYPE_CHECKING:
 class _Thread(threading.local):
     #: The arguments of the function that this rank is running. They may hold our logger.
     arguments: tuple[object, ...] = ()
+    #: What names the run in the checkpoint that this rank is saving.
+    entry: dict[str, object] = {}
 
 
 _thread = _Thread()
+_saving_patches = Patches()
 
 
 def _candidates(fabric: "Fabric") -> list[object]:
@@ -54,6 +58,8 @@ def _run_rank(fabric: "Fabric", function: Callable[..., object], /, *args: objec
 
 def after_setup(fabric: "Fabric", module: nn.Module) -> None:
     """Join the run, since with one device there may be no ``launch``, and watch the model if that was asked for."""
+    for logger in trainer.our_loggers(fabric.loggers):
+        logger._prepare_stage()
     sessions = sessions_of(fabric.loggers)
     trainer.defer_reads(sessions)
     if fabric.world_size == 1:
@@ -75,22 +81,25 @@ def _setup_module(original: Callable[..., nn.Module], fabric: "Fabric", *args: o
 
 
 @patches.wrap(FABRICS, "fabric:Fabric.save", why="No hook lets a checkpoint name its run.")
-def _save(original: Callable[..., None], fabric: "Fabric", path: object, state: object, filter: object = None) -> None:
-    entry = resume.entry(sessions_of(_candidates(fabric)))
-    if entry and isinstance(state, dict) and not _is_state_dict(state):
-        state = {**state, **entry}
-    original(fabric, path, state, filter)
+def _save(original: Callable[..., None], fabric: "Fabric", *args: object, **kwargs: object) -> None:
+    _thread.entry = resume.entry(sessions_of(_candidates(fabric)), resume.AS_ATTRIBUTE)
+    try:
+        with _saving_patches.applied():
+            original(fabric, *args, **kwargs)
+    finally:
+        _thread.entry = {}
 
 
-def _is_state_dict(state: dict[object, object]) -> bool:
-    """Whether it is a module's own, which would no longer load with ``strict=True`` if it had a key of ours."""
-    is_weight = (isinstance(value, Tensor) or str(key).endswith("_extra_state") for key, value in state.items())
-    return hasattr(state, "_metadata") or all(is_weight)
+@_saving_patches.wrap("torch", ":save", why="Each of Fabric's strategies builds the saved dict anew.")
+def _save_with_entry(original: Callable[..., None], obj: object, *args: object, **kwargs: object) -> None:
+    """Give the dict an attribute, which survives ``weights_only=True`` as a state dict's ``_metadata`` does."""
+    if _thread.entry and type(obj) is dict:
+        obj = collections.OrderedDict(obj)
+        vars(obj).update(_thread.entry)
+    original(obj, *args, **kwargs)
 
 
-@patches.wrap(
-    FABRICS, "fabric:Fabric.load", why="It would return our entry to the script, which may take it for a fault."
-)
+@patches.wrap(FABRICS, "fabric:Fabric.load", why="In a file from release 0.3.0, our entry is one of the keys.")
 def _load(original: Callable[..., object], fabric: "Fabric", *args: object, **kwargs: object) -> object:
     rest = original(fabric, *args, **kwargs)
     if sessions_of(_candidates(fabric)) and isinstance(rest, dict):

@@ -216,7 +216,7 @@ class LoggerMixin(SessionHolder, _Stock):
         if self._offline:
             init.setdefault("mode", "offline")
         self._followed = arguments.snapshot(self._wandb_init)
-        self._hold(start_session(init, own, eager, run))
+        self._hold(start_session(init, own, eager, run, may_retry=self._overrides("experiment")))
         _factories.turn_on()
 
     def _start_mocked(self, run: object) -> None:
@@ -246,6 +246,12 @@ class LoggerMixin(SessionHolder, _Stock):
     def _follow_arguments_until_used(self) -> None:
         if not self._session.is_used and self._session.role() is not Role.STAND_IN:
             self._follow_arguments()
+
+    def _prepare_stage(self) -> None:
+        """Follow the arguments, and let a subclass create the run in its own way, as by trying again and again."""
+        self._follow_arguments()
+        if self._overrides("experiment") and self._session.info is None and self._session.role() is Role.WRITER:
+            self.experiment  # noqa: B018
 
     def _overrides(self, name: str) -> bool:
         """Whether a subclass, or the script, has its own in the place of ours."""
@@ -312,6 +318,9 @@ class LoggerMixin(SessionHolder, _Stock):
             return
         if run is not None and not session.is_mocked and run is session.experiment(create=False):
             session.experiment()
+        elif wandb_run.is_real(run) and session.is_active and session.info is None and session.role() is Role.WRITER:
+            session.open(adopt=run)
+            session.mark_used()
         elif run is not None or session.lifecycle.is_over:
             self._start(session.options, eager=False, run=run)
 
@@ -331,7 +340,7 @@ class LoggerMixin(SessionHolder, _Stock):
             return super().watch(model, log, log_freq, log_graph)
         if self._overrides("experiment"):
             self.experiment  # noqa: B018 (the stock logger would reach the run through it)
-        self._session.watches().add(model, log, log_freq, log_graph)
+        self._session.watches().watch(model, log=log, log_freq=log_freq, log_graph=log_graph)
 
     # Logging
 

@@ -1,6 +1,6 @@
 """Our entry in a checkpoint, and how to read it back without running the file's code or loading its weights."""
 
-import contextlib
+import collections
 import os
 import pickle
 import zipfile
@@ -12,26 +12,27 @@ from fsspec.core import url_to_fs
 
 from lightning_wandb_xla.client.arguments import InitArguments
 from lightning_wandb_xla.session.session import Session
-from lightning_wandb_xla.util.log import say
+from lightning_wandb_xla.util.log import say, warn
 
 KEY = "lightning_wandb_xla"
 #: The config key that names the run which a checkpoint came from.
 ORIGIN = "origin_run"
-#: Later versions may add fields, and must keep ``id``, ``project`` and ``entity``.
-VERSION = 1
+#: The entry is a key of a Trainer's checkpoint, and an attribute of Fabric's, whose keys are the script's alone. Later
+#: versions may add fields, and must keep ``id``, ``project`` and ``entity``.
+AS_KEY, AS_ATTRIBUTE = 1, 2
 _ENDINGS = (".ckpt", ".pt", ".pth", "")
 
 
-def entry(sessions: list[Session]) -> dict[str, object]:
+def entry(sessions: list[Session], version: int) -> dict[str, object]:
     """Return what a checkpoint gets for the first of these runs: nothing if that is disabled, or does not exist."""
     info = sessions and sessions[0].info
     if not info or info.service is None:
         return {}
-    return {KEY: {"version": VERSION, "id": info.id, "project": info.project, "entity": info.entity}}
+    return {KEY: {"version": version, "id": info.id, "project": info.project, "entity": info.entity}}
 
 
 def run_in(checkpoint: object) -> dict[str, str] | None:
-    found = isinstance(checkpoint, dict) and checkpoint.get(KEY)
+    found = isinstance(checkpoint, dict) and getattr(checkpoint, KEY, checkpoint.get(KEY))
     if isinstance(found, dict) and isinstance(found.get("id"), str):
         return found
     return None
@@ -40,18 +41,10 @@ def run_in(checkpoint: object) -> dict[str, str] | None:
 def named_by(where: "str | os.PathLike[str]", init: InitArguments) -> InitArguments:
     """Return ``wandb.init``'s arguments for the run that the checkpoint names, if any. ``init`` must agree."""
     fs, path = url_to_fs(os.fspath(where))
-    file = _newest(fs, path)
-    if file is None:
-        return {}
-    try:
-        run = _run_in_file(fs, file)
-    except Exception as error:
-        raise ValueError(
-            f"resume_from_checkpoint: {file} is corrupt, or is not a checkpoint ({error!r}). Remove it, or name"
-            " another file."
-        ) from error
+    file, run = _newest(fs, path)
     if run is None:
-        say(f"{file} names no W&B run, so a new run starts.")
+        if file:
+            say(f"{file} names no W&B run, so a new run starts.")
         return {}
     if "fork_from" in init:
         raise ValueError("resume_from_checkpoint continues a run and fork_from starts a new one. Pass one of them.")
@@ -84,27 +77,35 @@ def _load(stream: IO[bytes]) -> object:
     return [_InertUnpickler(stream).load() for _ in range(3)][-1]
 
 
-def _newest(fs: AbstractFileSystem, path: str) -> str | None:
-    if not fs.exists(path):
-        return None
-    if fs.isfile(path):
-        return path
+def _newest(fs: AbstractFileSystem, path: str) -> tuple[str | None, dict[str, str] | None]:
+    """Return the newest checkpoint that is whole, if there is one, and the run that it names."""
+    for file in _newest_first(fs, path):
+        # Fabric gives its files no fixed ending, so another kind of file counts only if it names a run. A sharded
+        # checkpoint is a folder that keeps all but the weights in meta.pt.
+        is_checkpoint = file == path or file.endswith((".ckpt", ".ckpt/meta.pt"))
+        try:
+            run = _run_in_file(fs, file)
+        except Exception as error:
+            problem = f"resume_from_checkpoint: {file} is corrupt, or is not a checkpoint ({error!r})."
+            if is_checkpoint and isinstance(error, OSError):  # it may be whole, and only out of reach
+                raise
+            if file == path:
+                raise ValueError(f"{problem} Remove it, or name another file.") from error
+            if is_checkpoint or isinstance(error, zipfile.BadZipFile):
+                warn(f"{problem} The next newest file counts instead.")
+        else:
+            if run or is_checkpoint:
+                return file, run
+    return None, None
 
+
+def _newest_first(fs: AbstractFileSystem, path: str) -> list[str]:
+    if fs.isfile(path):
+        return [path]
     named = [file for file in fs.find(path) if os.path.splitext(file)[1] in _ENDINGS]
     visible = [file for file in named if not os.path.basename(file).startswith(".")]
     files = [file for file in visible if fs.exists(file)]  # a link may be dangling
-    newest_first = sorted(files, key=lambda file: (fs.modified(file), file), reverse=True)
-    return next((file for file in newest_first if _is_checkpoint(fs, file)), None)
-
-
-def _is_checkpoint(fs: AbstractFileSystem, file: str) -> bool:
-    """Fabric gives its files no fixed ending, so another kind of file counts only if it names a run."""
-    # A sharded checkpoint is a folder that keeps all but the weights in meta.pt.
-    if file.endswith((".ckpt", ".ckpt/meta.pt")):
-        return True
-    with contextlib.suppress(Exception):
-        return _run_in_file(fs, file) is not None
-    return False
+    return sorted(files, key=lambda file: (fs.modified(file), file), reverse=True)
 
 
 class _InertClass(type):
@@ -126,7 +127,7 @@ class _Inert(metaclass=_InertClass):
 
 class _InertUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type:
-        return _Inert
+        return collections.OrderedDict if (module, name) == ("collections", "OrderedDict") else _Inert
 
     def persistent_load(self, saved_id: object) -> None:
         return None

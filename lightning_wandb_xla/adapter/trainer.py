@@ -43,7 +43,7 @@ def our_loggers(candidates: Iterable[object]) -> list[Any]:
 def launch(candidates: Iterable[object], strategy: Any, trains: bool) -> contextlib.AbstractContextManager[None]:
     """Wrap a stage in the process that starts it."""
     for logger in our_loggers(candidates):
-        logger._follow_arguments()
+        logger._prepare_stage()
     workers = None
     if nested.is_a(strategy.launcher, "_XLALauncher"):
         workers = Workers.XLA
@@ -175,5 +175,5 @@ def _dump_checkpoint(
     original: Callable[..., dict[str, object]], connector: "_CheckpointConnector", *args: object, **kwargs: object
 ) -> dict[str, object]:
     checkpoint = original(connector, *args, **kwargs)
-    checkpoint.update(resume.entry(sessions_of(connector.trainer.loggers)))
+    checkpoint.update(resume.entry(sessions_of(connector.trainer.loggers), resume.AS_KEY))
     return checkpoint

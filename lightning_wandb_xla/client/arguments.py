@@ -134,10 +134,11 @@ def complete(init: InitArguments) -> InitArguments:
     """Return what ``wandb.init`` gets."""
     full, settings = {**init, "mode": mode(init), "reinit": "create_new"}, given_settings(init)
     is_beside_trial = full.pop(BESIDE_TRIAL, False)
+    may_resume = named_id(init)
     if full.get("resume") == "allow":  # the stock logger's default, which clashes with the other branches
-        del full["resume"]
+        may_resume = full.pop("resume")
     is_chosen = any(name in full or settings.get(name) or os.environ.get(f"WANDB_{name.upper()}") for name in _BRANCHES)
-    if named_id(init) and full["mode"] == "online" and not is_chosen:  # offline, wandb would only warn about it
+    if may_resume and not is_chosen:
         full["resume"] = "allow"
     if full["mode"] == service.settings().mode and not settings.get("mode"):
         del full["mode"]  # so that it is "offline" if the user chooses that at the login prompt
@@ -181,7 +182,7 @@ def strip_secrets(init: InitArguments) -> InitArguments:
         hidden = redact.hide_in(stored)
         if hidden is not stored:
             public["config"] = hidden
-    return redact.hide_in(public)
+    return redact.hide_in(public) | {name: init[name] for name in init.keys() & {"id", "project", "entity"}}
 
 
 def _variable(key: str) -> str:

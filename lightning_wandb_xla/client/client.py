@@ -5,11 +5,11 @@ the service has died; each row that cannot be sent is counted, and its numbers a
 rows that the service had taken but not yet written when it died.
 """
 
+import contextlib
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from contextlib import ExitStack
 from pathlib import Path
 
 from lightning_wandb_xla.client import annotate
@@ -42,13 +42,14 @@ class RunClient:
         self.run: Run = run  # type: ignore[assignment]  # callers look at `is_live` first
         self.info, self.discovery = info, discovery
         self._sender = sender
-        self._history, self._warnings = History(self._write, self._sender.lost_rows.add), WarningCache()
+        self._history = History(self._write, self._write_own, self._first_free_step, self._sender.lost_rows.add)
+        self._warnings = WarningCache()
         self._unsent = Path(info.dir).parent / "unsent-rows.jsonl"
         self._fault = _DIED if discovery.read("service-died") else None
         #: A question that the service has not answered in time.
         self._overdue: Future[None] | None = None
         self._overrides: list[Override] = []
-        self._console: ExitStack | None = None
+        self._console: contextlib.ExitStack | None = None
         self._known_labels: object = None
         if fault:
             self._fail(fault)
@@ -108,6 +109,20 @@ class RunClient:
             self._sender.lost_rows.add(self._fault, warn=False)
             with self._warnings.warn_on_error("keep the rows that cannot be sent"), self._unsent.open("a") as file:
                 print(json.dumps({str(key): data[key] for key in data if type(data[key]) in PLAIN}), file=file)
+
+    def _write_own(self, data: Values, left_out_of_summary: Collection[str]) -> None:
+        if not self.discovery.read("own-rows"):  # a later stage may write from another process
+            self.discovery.write("own-rows")
+        self._write(data, None, None)
+        if left_out_of_summary and self.is_live:
+            wandb_run.remove_from_summary(self.run, left_out_of_summary)
+
+    def _first_free_step(self) -> int:
+        """Return 0 if only the script's rows have taken steps, since wandb is then right to drop an earlier one."""
+        with contextlib.suppress(Exception):  # the row itself will find out what is wrong with the service
+            if self.is_live and self.discovery.read("own-rows"):
+                return wandb_run.current_step(self.run)
+        return 0
 
     def _is_good_key(self, key: str) -> bool:
         try:
@@ -214,5 +229,5 @@ class RunClient:
             self._console.close()
             self._console = None
         elif self._console is None and on and self.is_live and self.info.console != "off" and not is_heard:
-            self._console = ExitStack()
+            self._console = contextlib.ExitStack()
             self._console.enter_context(wandb_run.capturing_console(self.run, is_wanted))

@@ -29,9 +29,8 @@ def of_sweep() -> dict[str, object]:
 def contents(config: Config) -> tuple[dict[str, object], list[str]]:
     """Return the values as plain data with no credential, and the keys that a sweep has locked."""
     values = {key: value for key, value in dict(config._items).items() if key != "_wandb"}
-    return json.loads(redact.hide(wandb.util.json_dumps_safer(values))), [
-        key for key in config._locked if key in values
-    ]
+    text = wandb.util.json_dumps_safer(values, skipkeys=True)  # a disabled run keeps what any other refuses
+    return json.loads(redact.hide(text)), [key for key in config._locked if key in values]
 
 
 def fill(config: Config, values: dict[str, object], locked: list[str]) -> None:

@@ -3,7 +3,7 @@
 import collections
 import enum
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, SupportsIndex
 
@@ -15,6 +15,10 @@ _MOST_SEPARATE, _MOST_MERGING = 10_000, 20
 #: A script that has passed ``step=`` is taken to have stopped once it has committed this many rows without.
 _UNNUMBERED_ROWS = 20
 _OVERWRITTEN = "the script passes step= or commit=False to wandb.log, and commits less often than watch logs"
+_NO_STEP = "watch has too many tensors for one row, and the script's step= or commit=False leaves no step for more"
+#: wandb drops a row or a summary of over 10 MB. So many of ``watch``'s keys take up to 8 MB, and further rows 2 MB.
+MOST_WATCHED_KEYS, _KEYS_A_ROW = 10_500, 3000
+_SHARED_KEYS = {STEP_KEY, "_timestamp"}
 
 
 #: A row's values by key. They are as the script gave them until they have been made plain.
@@ -54,13 +58,24 @@ class History:
     """Fits our own rows between the user's without changing those. For one thread's use.
 
     Each row that is committed takes the next ``_step``, and wandb drops a row whose ``step=`` has been taken. So while
-    the script numbers its rows, ``watch`` only adds to them, as wandb's own does, and our separate rows wait.
+    the script numbers its rows, ``watch`` only adds to them, as wandb's own does, and our separate rows wait. If ours
+    have taken a step before the script asks for it, its row gets the next free one.
+
+    ``write_own`` commits a row of ours, and keeps some of its keys out of the summary.
     """
 
     def __init__(
-        self, write: Callable[[Values, int | None, bool | None], None], lose: Callable[[str, int], None]
+        self,
+        write: Callable[[Values, int | None, bool | None], None],
+        write_own: Callable[[Values, Collection[str]], None],
+        first_free_step: Callable[[], int],
+        lose: Callable[[str, int], None],
     ) -> None:
-        self._write, self._lose = write, lose
+        self._write, self._write_own, self._first_free_step, self._lose = write, write_own, first_free_step, lose
+        #: The keys of ``watch`` that may join the script's rows and the summary.
+        self._watched_keys = set(_SHARED_KEYS)
+        #: What the script gave as ``step=`` for the row that is open.
+        self._open_step: int | None = None
         self._separate: collections.deque[Values] = collections.deque()
         self._merging: collections.deque[Values] = collections.deque()
         self._is_open = False  # the script has begun a row, by `commit=False` or `step=`
@@ -95,7 +110,7 @@ class History:
     def flush(self) -> None:
         """Write our rows that were waiting for the script's next."""
         if self._numbered_for and self._merging:
-            self._write(self._merged({}), None, False)
+            self._write_with(self._take_merging(), Row({}, commit=False))
         self._write_alone(self._merging)
         self._write_alone(self._separate)
 
@@ -109,37 +124,67 @@ class History:
         if self._merging and self._may_take_steps():
             is_same_step = STEP_KEY not in self._merging[-1] or self._merging[-1][STEP_KEY] == data.get(STEP_KEY)
             self._write_alone(self._merging, keep=int(is_same_step))
-        if self._merging:
-            data = self._merged(data)
-        if STEP_KEY in row.data:
-            self._user_axis = row.data[STEP_KEY]
-        elif self._has_axis_moved and self._user_axis is not None:
-            data.setdefault(STEP_KEY, self._user_axis)  # wandb would fill in the step of our last row
+        if STEP_KEY in data:
+            self._user_axis = data[STEP_KEY]
+        ours = self._take_merging()
+        if self._has_axis_moved and self._user_axis is not None:
+            ours.setdefault(STEP_KEY, self._user_axis)  # wandb would fill in the step of our last row
         self._has_axis_moved = False
-        self._is_open = row.commit is False or (row.commit is None and row.step is not None)
-        if row.step is None and not self._is_open:
+        asked = row.step
+        if asked is not None:
+            free = self._first_free_step()
+            row.step = max(asked, free + (free > 0 and self._open_step not in (None, asked)))
+        self._is_open = row.commit is False or (row.commit is None and asked is not None)
+        if asked is not None or not self._is_open:
+            self._open_step = asked if self._is_open else None
+        if asked is None and not self._is_open:
             self._numbered_for = max(0, self._numbered_for - 1)
+        if ours:
+            return self._write_with(ours, row)
         self._write(data, row.step, row.commit)
 
-    def _merged(self, data: Values) -> Values:
-        """Return ``data`` with our rows that wait to join it. Of several with the same keys, the last one stands."""
+    def _take_merging(self) -> Values:
+        """Return our rows that wait to join the script's, as one. Of several with the same keys, the last stands."""
         ours: Values = {}
         while self._merging:
             if _share_values(ours, self._merging[0]):
                 self._lose(_OVERWRITTEN, 1)
             ours.update(self._merging.popleft())
-        return {**ours, **data}
+        return ours
+
+    def _write_with(self, watched: Values, row: Row) -> None:
+        """Write a row with as many of ``watch``'s values as fit, and then rows of their own with the rest."""
+        if len(self._watched_keys) < MOST_WATCHED_KEYS:
+            new = (key for key in watched if key not in self._watched_keys)
+            self._watched_keys.update(list(new)[: MOST_WATCHED_KEYS - len(self._watched_keys)])
+        rest = [key for key in watched if key not in self._watched_keys]
+        data = {key: watched[key] for key in watched if key in self._watched_keys} | row.data
+        if row.kind is RowKind.USER:
+            self._write(data, row.step, row.commit)
+        else:
+            self._write_own(data, ())
+        for first in range(0, len(rest), _KEYS_A_ROW):
+            keys = rest[first : first + _KEYS_A_ROW]
+            if row.kind is RowKind.USER and not self._may_take_steps():
+                self._lose(_NO_STEP, 1)
+            else:
+                shared = {key: data[key] for key in _SHARED_KEYS & data.keys()}
+                self._write_own({key: watched[key] for key in keys} | shared, keys)
 
     def _write_alone(self, rows: collections.deque[Values], keep: int = 0) -> None:
         """Write all but the last ``keep`` as rows of their own."""
         while len(rows) > keep:
             data = rows.popleft()
             self._has_axis_moved |= STEP_KEY in data and data[STEP_KEY] != self._user_axis
-            self._write(data, None, None)
+            self._open_step = None
+            if rows is self._merging:
+                self._write_with(data, Row({}, kind=RowKind.SEPARATE))
+            else:
+                self._write_own(data, ())
 
 
 def _share_values(first: Values, second: Values) -> bool:
-    return bool(first.keys() & second.keys() - {STEP_KEY, "_timestamp"})
+    return bool(first.keys() & second.keys() - _SHARED_KEYS)
 
 
 def fit_together(first: Values, second: Values) -> bool:

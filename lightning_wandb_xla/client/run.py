@@ -6,11 +6,12 @@ import functools
 import json
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
 import wandb
+from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
 
 from lightning_wandb_xla.client import config, service
 from lightning_wandb_xla.client import globals as wandb_globals
@@ -52,6 +53,17 @@ def log(run: Run, row: Values, step: int | None, commit: bool | None) -> None:
     """Call wandb's own ``log``, on the sender's thread."""
     _thread.is_blocking = True
     getattr(run, "_wandbs_class", type(run)).log(run, row, step, commit)
+
+
+def current_step(run: Run) -> int:
+    """Ask the service for the step of the next row, on the sender's thread."""
+    _thread.is_blocking = True
+    return run.step
+
+
+def remove_from_summary(run: Any, keys: Iterable[str]) -> None:
+    """Do it in one message, where ``del run.summary[key]`` takes one for each."""
+    run._interface._publish(Record(summary={"remove": [{"key": key} for key in keys]}))
 
 
 def serialize(run: Run, key: str, value: object) -> Values:
@@ -158,8 +170,13 @@ def intercept_messages(
         except TimeoutError as error:
             return _Unanswered(error)
 
-    def on_config(key: object = None, val: object = None, data: object = None) -> None:
-        run._config_callback(key, redact.hide_in(val), redact.hide_in(data))
+    def on_config(key: object = None, val: object = None, data: Values | None = None) -> None:
+        try:
+            run._config_callback(key, redact.hide_in(val), redact.hide_in(data))
+        except (TypeError, ValueError):  # wandb has sent none of them, but would keep them and raise again
+            for name in data or [key]:
+                run._config._items.pop(name, None)
+            raise
 
     run._config._set_callback(on_config)
     return [Override(interface, "_publish", on_publish), Override(interface, "_deliver", on_deliver)]

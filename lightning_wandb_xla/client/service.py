@@ -1,20 +1,18 @@
 """Private names of wandb's process-wide state: its settings, its login and its service."""
 
 import contextlib
-import functools
 import os
-import pkgutil
 import socket
 import subprocess
 import sys
 import threading
 import weakref
 from collections.abc import Iterator
-from importlib import metadata
 from typing import Any
 
 import wandb
 
+from lightning_wandb_xla.client import names
 from lightning_wandb_xla.util.threads import never_freed
 
 #: wandb's internals, which have no types that we could rely on.
@@ -50,6 +48,7 @@ def outside_the_sweep() -> Iterator[None]:
 
 def login(host: str | None, key: str | None) -> None:
     """Find a key or ask for one, as ``wandb.init`` does. ``wandb.login()`` does nothing after an offline run."""
+    names.require("a login")
     sdk.wandb_login._login(host=host, key=key, update_api_key=key is None, _silent=True)
 
 
@@ -85,6 +84,7 @@ def start() -> str | None:
 def connect(wanted: str) -> None:
     """Have wandb use this service from now on. Raises ``ConnectionError`` at once where wandb would take 10 s."""
     if connection() is None:
+        names.require("workers")
         token = sdk.lib.service.service_token.UnixServiceToken.from_env_string(wanted)
         if token is not None:  # else it is a TCP service, and connecting will tell
             with socket.socket(socket.AF_UNIX) as probe:
@@ -168,50 +168,3 @@ def script_exit_code() -> int:
 def forget_exit_code() -> None:
     if script_exit_code():
         sys.exit.__self__.exit_code = 0  # type: ignore[attr-defined]
-
-
-# The private names that the package cannot do without. They are checked before a run exists, and not in mid-job.
-
-TESTED = {"wandb": "0.28.2 to 0.32", "torch": "2.9 to 2.16"}
-
-NAMES = {
-    "wandb": "_attach patched util.json_dumps_safer util.json_dumps_safer_history",
-    "wandb.sdk.wandb_run": """
-        Run._finish Run._console_start Run._console_stop Run._console_raw_callback Run._serialize_custom_charts
-        Run._unregister_telemetry_import_hooks Run._config_callback
-    """,
-    "wandb.sdk.wandb_config": """
-        Config._update Config._set_callback Config._set_artifact_callback Config.merge_locked Config._sanitize_dict
-    """,
-    "wandb.sdk.wandb_helper": "parse_config",
-    "wandb.sdk.wandb_login": "_login",
-    "wandb.sdk.wandb_setup": "singleton _singleton _singleton_lock _WandbSetup.ensure_service",
-    "wandb.sdk.data_types.utils": "history_dict_to_json",
-    "wandb.sdk.interface.interface_sock": """
-        InterfaceSock._publish InterfaceSock._deliver InterfaceSock.deliver_request_run_status
-        InterfaceSock.deliver_poll_exit InterfaceSock._make_run InterfaceSock._publish_run
-    """,
-    "wandb.sdk.lib.config_util": "dict_from_config_file",
-    "wandb.sdk.lib.console_capture": "_module_rlock _stdout_callbacks _stderr_callbacks",
-    "wandb.sdk.lib.import_hooks": "_post_import_hooks_lock unregister_all_post_import_hooks",
-    "wandb.sdk.lib.module": "set_global unset_globals",
-    "wandb.sdk.lib.service.service_connection": "ServiceConnection.inform_finish",
-    "wandb.sdk.lib.service.service_token": "UnixServiceToken.from_env_string ServiceToken._as_env_string",
-    "torch": "_is_functional_tensor _from_functional_tensor _sync _disable_dynamo _C._current_graph_task_id",
-}
-
-
-@functools.cache
-def check_private_names() -> None:
-    """Raise an ``ImportError`` that names the first one which is missing."""
-    for module, names in NAMES.items():
-        for name in names.split():
-            try:
-                pkgutil.resolve_name(f"{module}:{name}")
-            except (ImportError, AttributeError) as error:
-                library = module.partition(".")[0]
-                raise ImportError(
-                    f"lightning_wandb_xla needs {module}.{name}, which {library} {metadata.version(library)} does not"
-                    f" have. It is tested with {library} {TESTED[library]}. Install one of those, or upgrade"
-                    " lightning_wandb_xla."
-                ) from error

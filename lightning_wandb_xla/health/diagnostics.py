@@ -51,10 +51,6 @@ class RankDiagnostics(loop.LoopListener):
 
     def before_step(self, optimizer: Optimizer) -> None:
         if self._rank.world_size not in (1, None):
-            if self.examiner:
-                from lightning_wandb_xla.xla.reads import raise_error
-
-                raise_error()  # it is the script's, and must not be taken for a fault of ours below
             with process_warnings.warn_on_error("compare the replicas' weights"):
                 self._sampler.before_step(optimizer)
 

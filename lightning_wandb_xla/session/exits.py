@@ -20,6 +20,7 @@ from lightning_wandb_xla.session import current, failures, shutdown
 from lightning_wandb_xla.session.lifecycle import Owner
 from lightning_wandb_xla.session.registry import registry
 from lightning_wandb_xla.util import frames, process, threads
+from lightning_wandb_xla.util.log import process_warnings
 from lightning_wandb_xla.util.patch import Patches
 from lightning_wandb_xla.util.timeouts import timeouts
 
@@ -195,7 +196,8 @@ def _after_fork() -> None:
     for session in list(registry.known):
         session.begin_in_forked_child()
     if had_runs:
-        service.disarm_after_fork()
+        with process_warnings.warn_on_error("let go of the parent's wandb"):  # a DataLoader's worker can do without
+            service.disarm_after_fork()
         current.follow()
 
 

@@ -1,9 +1,9 @@
 """The logger's own arguments, as opposed to those that it passes to ``wandb.init``."""
 
 import math
+import numbers
 import os
 from collections.abc import Callable
-from types import UnionType
 from typing import NamedTuple
 
 
@@ -30,22 +30,22 @@ class LoggerOptions(NamedTuple):
         return self._replace(**asked)
 
 
-def _is_positive(value: object, kind: type | UnionType) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool) and 0 < value < math.inf  # type: ignore[operator]
+def _is_positive(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
 
 
 #: For each argument, a test and what passes it.
 _ALLOWED: dict[str, tuple[Callable[[object], bool], str]] = {
     **dict.fromkeys(("eager", "per_core", "defer_metrics", "health"), (lambda value: value in (0, 1), "True or False")),
     "stall_timeout": (
-        lambda value: value is None or _is_positive(value, int | float),
+        lambda value: value is None or (isinstance(value, int | float) and _is_positive(value)),
         "a number of seconds above 0, such as 600, or None to turn it off",
     ),
     "watch_model": (
         lambda value: value in (None, "gradients", "parameters", "all"),
         "'gradients', 'parameters', 'all' or None",
     ),
-    "watch_log_freq": (lambda value: _is_positive(value, int), "a count of optimizer steps, 1 or more"),
+    "watch_log_freq": (_is_positive, "a count of optimizer steps, 1 or more"),
     "resume_from_checkpoint": (
         lambda value: value is None or isinstance(value, str | os.PathLike),
         "the path of a checkpoint or of its folder, or None",

@@ -5,7 +5,7 @@ import gc
 import threading
 from collections.abc import Iterator
 
-from lightning_wandb_xla.client import opening, service
+from lightning_wandb_xla.client import names, opening, service
 from lightning_wandb_xla.rank import may_have_peers, thread_rank
 from lightning_wandb_xla.session import current, failures, shutdown
 from lightning_wandb_xla.session.lifecycle import Owner
@@ -106,6 +106,7 @@ def launch(sessions: list[Session], workers: Workers | None, trains: bool) -> It
 
 def _begin(session: Session, workers: Workers | None, stack: contextlib.ExitStack) -> None:
     if workers:
+        names.require("workers")
         session.place.set_strategy_rank(None)  # an earlier stage ran in this process
         session.activate(has_other_processes=True)
     if session.lifecycle.ends_here:

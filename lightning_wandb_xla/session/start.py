@@ -2,7 +2,7 @@
 
 import os
 
-from lightning_wandb_xla.client import arguments, opening, service
+from lightning_wandb_xla.client import arguments, names, opening
 from lightning_wandb_xla.client import globals as wandb_globals
 from lightning_wandb_xla.client.arguments import InitArguments
 from lightning_wandb_xla.client.run import Run
@@ -10,23 +10,32 @@ from lightning_wandb_xla.job import folder
 from lightning_wandb_xla.job.discovery import LoggerId
 from lightning_wandb_xla.job.store import restart_count
 from lightning_wandb_xla.rank import may_be_pod, may_have_peers
-from lightning_wandb_xla.session import stage
+from lightning_wandb_xla.session import failures, stage
 from lightning_wandb_xla.session.options import LoggerOptions
 from lightning_wandb_xla.session.registry import registry
 from lightning_wandb_xla.session.role import Writer
 from lightning_wandb_xla.session.session import Session
 from lightning_wandb_xla.session.stand_in import StandIn
 from lightning_wandb_xla.util import process
+from lightning_wandb_xla.util.log import say
 
 
 def start_session(
-    init: InitArguments, options: LoggerOptions, eager: bool, run: Run | StandIn | None = None, log_in: bool = False
+    init: InitArguments,
+    options: LoggerOptions,
+    eager: bool,
+    run: Run | StandIn | None = None,
+    log_in: bool = False,
+    may_retry: bool = False,
 ) -> Session:
     """Return a new logger's session. It is an existing one if the logger names a run that is open here.
 
     ``run`` is one that the script has given. With ``log_in``, a main process logs in now even if it creates no run.
+    With ``may_retry``, the logger has its own way to create the run, so it is no error if ours fails.
     """
-    service.check_private_names()
+    names.require("every job")
+    if "WANDB_SWEEP_ID" in os.environ:
+        names.require("a sweep")
     logger_id, is_given = LoggerId.next(), run is not None
     if isinstance(run, StandIn):
         init, run = {"id": run.id}, None
@@ -37,7 +46,13 @@ def start_session(
         stage.supersede_others([session])
     if session.key == logger_id.key:
         _decide_who_writes(session, logger_id, eager)
-        _open_early(session, logger_id, eager, run)
+        try:
+            _open_early(session, logger_id, eager, run)
+        except BaseException as error:
+            if not may_retry or not isinstance(error, Exception):
+                session.detach()
+                raise
+            say(f"wandb.init failed ({failures.summarize(error)}), so the logger's own `experiment` will try it.")
     if log_in and session.info is None and session.rank() is None:
         session.prepare_for_worker()
     if is_given:
@@ -88,15 +103,11 @@ def _decide_who_writes(session: Session, logger_id: LoggerId, eager: bool) -> No
 def _open_early(session: Session, logger_id: LoggerId, eager: bool, run: Run | None) -> None:
     rank = session.rank()
     is_only_main_process = rank is None and logger_id.is_first and not may_have_peers() and not process.is_child()
-    try:
-        if run is not None and (rank is None or rank.is_global_zero):
-            session.open(adopt=run)
-        elif eager and (rank or is_only_main_process):
-            session.writer_client()
-        elif eager and logger_id.is_first and may_be_pod():
-            session.prepare_for_worker()
-    except BaseException:
-        session.detach()
-        raise
+    if run is not None and (rank is None or rank.is_global_zero):
+        session.open(adopt=run)
+    elif eager and (rank or is_only_main_process):
+        session.writer_client()
+    elif eager and logger_id.is_first and may_be_pod():
+        session.prepare_for_worker()
     if session.lifecycle.client and rank is None:
         session.mark_as_predating_workers()

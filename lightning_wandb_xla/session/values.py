@@ -3,9 +3,10 @@
 import functools
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lightning_wandb_xla.client.rows import PLAIN, STEP_KEY, Row, Values
@@ -74,7 +75,9 @@ class Recorder:
         self.session.sender.put(work, rows, is_quick)
 
     def read_media(self, key: str, value: object, is_wanted: bool) -> object:
-        """Return media with its tensors where wandb can read them at once."""
+        """Return media with its tensors where wandb can read them at once, and in a type that it takes."""
+        if any(map(_is_bfloat16, nested.leaves(value))):
+            return nested.map_leaves(value, _for_numpy)
         return value
 
     def flush(self, of_every_rank: bool) -> None:
@@ -92,6 +95,15 @@ class Recorder:
         return 0
 
 
+def _is_bfloat16(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype is torch.bfloat16
+
+
+def _for_numpy(value: Any) -> Any:
+    """wandb turns each tensor into an array of numpy's, which has no bfloat16."""
+    return value.float() if _is_bfloat16(value) else value
+
+
 def make_plain(data: Values, key: str, sink: Sink | None) -> None:
     """Replace one value by plain data, or else take it out. Without a ``sink``, only a number is kept."""
 
@@ -99,17 +111,17 @@ def make_plain(data: Values, key: str, sink: Sink | None) -> None:
         if not isinstance(leaf, Tensor):
             return leaf
         if leaf.is_meta:
-            raise ValueError("it is a tensor on the meta device, which has a shape but no values")
+            raise TypeError("it is a tensor on the meta device, which has a shape but no values")
         if leaf.numel() == 1:
             return leaf.item()
         # Every rank reads an XLA tensor, so that all run the same graphs.
-        return leaf.detach().cpu() if sink is not None or leaf.is_xla else None  # type: ignore[attr-defined]
+        return _for_numpy(leaf.detach().cpu()) if sink is not None or leaf.is_xla else None  # type: ignore[attr-defined]
 
     if type(data[key]) in PLAIN:
         return
     try:
         value = nested.map_leaves(data[key], read)
-    except (ValueError, RecursionError) as error:
+    except (TypeError, RecursionError) as error:
         del data[key]
         if sink:
             sink.refuse(key, error)

@@ -60,8 +60,11 @@ class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
+    def _body(self) -> bytes:
+        return self.rfile.read(int(self.headers["Content-Length"] or 0))
+
     def do_POST(self) -> None:
-        status, answer = self.server.owner._answer(self.path, self.rfile.read(int(self.headers["Content-Length"] or 0)))
+        status, answer = self.server.owner._answer(self.path, self._body())
         data = json.dumps(answer).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(data)))

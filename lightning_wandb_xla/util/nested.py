@@ -17,6 +17,8 @@ def map_leaves(value: object, function: Callable[[Any], object]) -> Any:
     >>> map_leaves(collections.OrderedDict(a=(1, {2})), str)
     {'a': ('1', ['2'])}
     """
+    if type(value).__name__ in ("float", "int", "Tensor"):  # most of what is logged, and the tests below are slow
+        return function(value)
     value = resolved(value)
     if isinstance(value, Mapping):
         return {key: map_leaves(item, function) for key, item in value.items()}

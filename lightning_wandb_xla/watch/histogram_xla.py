@@ -10,10 +10,10 @@ therefore run the graph. If no tensor is sharded, it holds no collective.
 """
 
 import collections
-import contextlib
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,10 +24,13 @@ from torch import Tensor
 from torch_xla.core import xla_op_registry
 from torch_xla.core.xla_builder import Op
 
+from lightning_wandb_xla.util import nested
+from lightning_wandb_xla.util.log import log
 from lightning_wandb_xla.watch import xla_shards
 from lightning_wandb_xla.watch.histogram import BINS, Stats
 from lightning_wandb_xla.watch.histogram_loops import Layout, constant, element, fold
 from lightning_wandb_xla.watch.xla_shards import Ring, Shard
+from lightning_wandb_xla.xla import api
 
 _SIDE = math.isqrt(BINS)
 #: A TPU only emulates 64-bit integers, so a count is two 32-bit digits in this base. 32,768 devices can add theirs up.
@@ -42,7 +45,8 @@ Label = Sequence[int]
 def compute(tensors: Sequence[Tensor], shards: Sequence[Shard | None] = ()) -> Tensor:
     """Return the statistics as a pending tensor, with one row for each of these. None of them may be empty.
 
-    ``shards`` says of each whether it is one of FSDP's parts.
+    ``shards`` says of each whether it is one of FSDP's parts. For those it starts graphs, and the norms are NaN if a
+    rank could not run its own.
     """
     by_ring = collections.defaultdict(list)
     for i, (tensor, shard) in enumerate(itertools.zip_longest(tensors, shards)):
@@ -53,9 +57,7 @@ def compute(tensors: Sequence[Tensor], shards: Sequence[Shard | None] = ()) -> T
             layout = layout._replace(parts=(shard.ring.size, shard.length))
             size, ring = shard.length * math.prod(tensor.shape[1:]), shard.ring
         by_ring[ring].append((layout, (i, *divmod(size, _BASE)), tensor))
-    own_order = xla_shards.own_order(tensors[0].device) if any(shards) else contextlib.nullcontext()
-    with own_order:
-        return torch.cat([_measure(ring, *zip(*sorted(members), strict=True)) for ring, members in by_ring.items()])
+    return torch.cat([_measure(ring, *zip(*sorted(members), strict=True)) for ring, members in by_ring.items()])
 
 
 def decode(result: Tensor) -> list[Stats]:
@@ -81,6 +83,7 @@ def _measure(
         device = torch.zeros(1, dtype=torch.int32, device=tensors[0].device)
     elif ring:  # The rank is data, so that all ranks have one graph.
         device = torch.tensor([ring.rank], dtype=torch.int32, device="cpu").to(tensors[0].device)
+        return _PACK(*_measure_parts(ring, device, tensors, layouts), labels=labels)
     else:
         devices = xr.global_runtime_device_count()
         mesh = xs.Mesh(list(range(devices)), (devices,))
@@ -95,6 +98,31 @@ def _measure(
     return xs.disable_manual_sharding(rows, (None, None), rows.shape, mesh=mesh).global_tensor
 
 
+def _measure_parts(ring: Ring, device: Tensor, tensors: Sequence[Tensor], layouts: Sequence[Layout]) -> list[Tensor]:
+    """Return the bounds and the sums. The collectives have tiny graphs of their own, which every rank can run.
+
+    A rank that has no memory for its own work gives them blanks, since the others would wait for ever.
+    """
+    tables: list[Tensor] = []
+    has_failed = False
+    for kind, operation in (("max", _BOUNDS), ("sum", _SUMS)):
+        try:
+            own: list[Any] = nested.leaves(operation(*tables, device, *tensors, layouts=layouts))
+            api.compute(own)
+            api.wait_for_dispatch(device.device)
+        except Exception:
+            log.debug("Could not measure this rank's shards", exc_info=True)
+            has_failed = True
+        if has_failed:
+            bounds, *sums = _BLANKS(device, count=len(tensors))
+            own = sums if tables else [bounds]
+            api.compute(own)  # so that the collectives' graph is the same on every rank
+        with xla_shards.own_order(device.device):
+            tables += [xla_shards.all_reduce(kind, table, ring) for table in own]
+        api.compute(filter(api.is_pending, tables))
+    return tables
+
+
 def _bounds(device: Op, *tensors: Op, layouts: Sequence[Layout]) -> Op:
     """Minus the lowest finite value, and the highest, so that one maximum combines both."""
     return fold(_widen, [constant(device, -math.inf).broadcast([len(tensors), 2])], device, tensors, layouts)[0]
@@ -105,6 +133,12 @@ def _sums(bounds: Op, device: Op, *tensors: Op, layouts: Sequence[Layout]) -> Op
     counts = constant(device, 0, "s32").broadcast([len(tensors), 2 * BINS])
     squares = constant(device, 0).broadcast([len(tensors), 1])
     return Op.tuple(fold(_count, [counts, squares, bounds], device, tensors, layouts)[:2])
+
+
+def _blanks(like: Op, count: int) -> Op:
+    """Tables with the shapes and types of the bounds, the counts and the squares."""
+    nan, zero = constant(like, math.nan), constant(like, 0, "s32")
+    return Op.tuple([nan.broadcast([count, 2]), zero.broadcast([count, 2 * BINS]), nan.broadcast([count, 1])])
 
 
 def _pack(bounds: Op, counts: Op, squares: Op, labels: Sequence[Label]) -> Op:
@@ -144,4 +178,6 @@ def _count(x: Op, keep: Op, counts: Op, squares: Op, bounds: Op) -> list[Op]:
     return [counts, squares + (x * x).reduce_all(constant(x, 0), Op.__add__), bounds]
 
 
-_BOUNDS, _SUMS, _PACK = (xla_op_registry.register(f"watch{build.__name__}", build) for build in (_bounds, _sums, _pack))
+_BOUNDS, _SUMS, _BLANKS, _PACK = (
+    xla_op_registry.register(f"watch{build.__name__}", build) for build in (_bounds, _sums, _blanks, _pack)
+)

@@ -4,7 +4,9 @@ The statistics are a small graph of their own, which runs after the step's graph
 So the training graph is not compiled again. Unless every rank is known to watch, the writer computes them on the host.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -15,7 +17,7 @@ from lightning_wandb_xla.watch import histogram, histogram_xla, xla_shards
 from lightning_wandb_xla.watch.measure import FAULT, NOT_ALL, HandOver, LocalMeasurer
 from lightning_wandb_xla.watch.xla_shards import Shard
 from lightning_wandb_xla.xla import api
-from lightning_wandb_xla.xla.snapshot import Snapshot
+from lightning_wandb_xla.xla.snapshot import Pack, Places, Snapshot, wait_for_dispatch
 
 if TYPE_CHECKING:
     from lightning_wandb_xla.watch.watcher import Watcher
@@ -83,6 +85,8 @@ class XlaMeasurer(LocalMeasurer):
         def add_to_row() -> None:  # only the writer keeps this, so it must not hold the measurer and its tensors
             if summary.fault:
                 return report.cannot_see(FAULT, summary.fault)
+            if any(stats and math.isnan(stats.norm) for stats in summary.values):
+                return report.cannot_see(FAULT, RuntimeError("a rank could not measure its shards"))
             if None in summary.values:
                 report.cannot_see(_GONE)
             report.add(kind, names, summary.values)
@@ -102,46 +106,78 @@ class Summary(Snapshot):
 
     def __init__(self, tensors: Sequence[Tensor], on_every_rank: bool, shards: Sequence[Shard | None]) -> None:
         self._shards = shards
+        #: The statistics of the computed clones, once their graph has been traced and until it is started.
+        self._traced: list[Tensor] = []
         super().__init__(tensors, on_every_rank)
 
+    def shares_graphs(self) -> bool:
+        return False
+
+    def unchecked(self) -> list[Tensor]:
+        return self._traced + super().unchecked()
+
     def may_be_read_alone(self) -> bool:
-        """Whether ``read`` needs nothing of any other rank. Over shards the graph has collectives."""
-        has_started = all(map(api.is_computed, list(self._packs)))
-        return not self.pending and (has_started or not (any(self._shards) or api.is_spmd_on_several_hosts()))
+        """Whether a read needs nothing of any other rank. Over shards the graph has collectives."""
+        return not self.pending and not (self._clones and (any(self._shards) or api.is_spmd_on_several_hosts()))
+
+    def is_ready(self) -> bool:
+        return not self._clones and super().is_ready()
 
     def compute(self) -> None:
         with self._computing:
+            if any(self._shards):  # or each of their graphs would run the backward pass
+                api.compute(self.pending_clones())
             self.pending = {}
             self.stop_borrowing()
 
-    def _run(self, tensors: list[Tensor]) -> None:
-        if all(map(api.is_computed, tensors)):
-            return
-        self.wait_for_dispatch()  # an error that is already there is the script's
-        try:
-            super()._run(tensors)
-            self.wait_for_dispatch()  # or the script's sync would fail if the device has no memory for this
-        except RuntimeError as error:
-            self.fault, self._packs, self._sources = error, {}, []
+    def locate(self) -> Places:
+        self.stop_borrowing()
+        return super().locate()
 
-    def _may_run_graphs(self) -> bool:
-        return self.on_every_rank
+    def release(self) -> None:
+        self._traced = []
+        super().release()
+
+    def _take(self, tensors: dict[int, Tensor]) -> None:
+        super()._take(tensors)
+        # Now, since the device may be idle by the time that the graph is started. But FSDP's parts take several graphs.
+        if not self.pending and not any(self._shards):
+            self._trace()
+
+    def _trace(self) -> None:
+        clones = self.computed_clones()
+        if clones and self.on_every_rank and not self._traced and not self.fault:
+            with self._keeping_fault():
+                self._traced = [histogram_xla.compute(list(clones.values()), [self._shards[i] for i in clones])]
+
+    def stop_borrowing(self) -> None:
+        with self._computing:
+            indices = list(self.computed_clones())
+            if not indices or not self.on_every_rank:
+                return super().stop_borrowing()
+            wait_for_dispatch([self])  # an error that is already there is the script's
+            self._trace()
+            with self._keeping_fault():
+                api.compute(self._traced)
+                wait_for_dispatch([self])  # or the script's sync would fail if the device has no memory for this
+            if self._traced:
+                pack = Pack(self._traced.pop(), histogram_xla.decode)
+                return self.move_to({index: (pack, position) for position, index in enumerate(indices)})
+            self._forget_clones(indices)
+            self.move_to({})
+
+    @contextlib.contextmanager
+    def _keeping_fault(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.fault, self._traced = error.with_traceback(None), []  # either would keep the graph's tensors alive
 
     def _clone(self, tensor: Tensor) -> Tensor:
         """Clone it, except in eager mode: that would copy it, and measures it before anything can change."""
         return tensor if api.is_eager() else tensor.clone()
 
-    def _pack(self, clones: dict[int, Tensor]) -> dict[Tensor, list[int]]:
-        try:
-            return {histogram_xla.compute(list(clones.values()), [self._shards[i] for i in clones]): list(clones)}
-        except Exception as error:
-            self.fault = error.with_traceback(None)  # which would keep the clones alive
-            return {}
-
-    def _unpack(self, pack: Tensor) -> Iterable[object]:
-        return histogram_xla.decode(pack)
-
-    def _to_host(self, clones: dict[int, Tensor]) -> dict[int, object]:
+    def _to_host(self, clones: dict[int, Tensor]) -> dict[int, Any]:
         """Measure the tensors on the host, one at a time to bound its memory."""
-        read: Callable[[dict[int, Tensor]], dict[int, Any]] = super()._to_host
+        read = super()._to_host
         return {index: histogram.stats(read({index: clone})[index]) for index, clone in clones.items()}

@@ -1,6 +1,9 @@
 """The models that one logger watches in this process, and how they travel with it in a pickle."""
 
 import contextlib
+import math
+import numbers
+import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -46,12 +49,13 @@ class Watches(Plugin):
 
     # What the script asks for
 
-    def add(self, model: nn.Module, log: str | None, log_freq: int, log_graph: bool, everywhere: bool = False) -> None:
+    def add(self, model: nn.Module, log: str | None, log_freq: Any, log_graph: bool, everywhere: bool = False) -> None:
         """Watch a model, or change how it is watched. With ``everywhere``, every rank is known to make this call."""
         if log not in _KINDS:
             raise ValueError(f"Cannot watch {log!r}. Use 'gradients', 'parameters', 'all' or None.")
-        if not isinstance(log_freq, int) or log_freq < 1:
-            raise ValueError(f"The watch frequency counts optimizer steps, so it must be 1 or more, not {log_freq!r}.")
+        if not isinstance(log_freq, numbers.Real):
+            raise ValueError(f"The watch frequency counts optimizer steps, so it must be a number, not {log_freq!r}.")
+        log_freq = math.ceil(min(max(float(log_freq), 1), sys.maxsize))  # wandb's own logs once it has counted that far
         if not isinstance(model, nn.Module):
             raise TypeError(f"watch() takes a torch.nn.Module, not {type(model).__name__}.")
         trainer, model = getattr(model, "_trainer", None), _unwrap(model)

@@ -5,6 +5,7 @@ roll call as it begins to watch, and the first that needs to know decides for al
 to stop goes on for as long as the others count on it.
 """
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable
@@ -78,7 +79,15 @@ class Watcher(loop.LoopListener):
             number: How many watchers the rank had before. It pairs this one with those of the other ranks.
         """
         self.session, self.settings, self.source, self.rank = session, settings, source, thread_rank()
-        self._model = weakref.ref(model, lambda _: loop.forget(self))
+        self._model: Callable[[], nn.Module | None] = weakref.ref(model, self._forget_if_gone)
+        if isinstance(model, nn.ParameterList | nn.ParameterDict):  # it has no layers to stand for it
+            self._model = lambda: model
+        #: The model may be a mere container of these, which the script has made within its call of ``watch``.
+        self._layers: dict[str, weakref.ref[nn.Module]] = {}
+        with contextlib.suppress(AttributeError):  # it is still being unpickled, so something else holds it
+            for name, layer in model.named_modules():
+                if name and layer._parameters:
+                    self._layers[name] = weakref.ref(layer, self._forget_if_gone)
         self._thread = threading.current_thread()
         self._roll_call = f"watch {number} {settings[:2]}"
         #: Gives the x-axis. Without it, our values join the next row that is logged.
@@ -88,8 +97,19 @@ class Watcher(loop.LoopListener):
 
     @property
     def model(self) -> Any:
-        """The model, or None once the script has dropped it."""
-        return self._model()
+        """The model, or else a container of its layers that are left, or None once the script has dropped them all."""
+        model = self._model()
+        if model is None and self._has_layers():
+            model = nn.Module()
+            model._modules.update({name: layer() for name, layer in self._layers.items()})
+        return model
+
+    def _has_layers(self) -> bool:
+        return any(layer() is not None for layer in reversed(self._layers.values()))  # the last is freed last
+
+    def _forget_if_gone(self, _: object) -> None:
+        if self._model() is None and not self._has_layers():
+            loop.forget(self)
 
     def parameters(self) -> dict[str, Tensor]:
         """Return the model's parameters under the names that the user knows. A tied one appears once."""

@@ -2,6 +2,8 @@
 
 import collections
 import functools
+import inspect
+import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeGuard
@@ -15,15 +17,19 @@ from lightning_wandb_xla.util.torch import replace_kernels
 from lightning_wandb_xla.util.xla import device_waits, native
 
 _NEEDED_TO_DEFER = (
+    "_clear_pending_irs",
     "_get_tensors_xla_device_data_node",
     "_get_use_eager_mode",
     "_get_xla_tensor_debug_info",
+    "_get_xla_tensors_text",
     "_unique_id_for_ir_and_data",
     "_xla_get_cpu_tensors",
     "_xla_get_tensor_id",
     "_xla_step_marker",
     "_xla_sync_multi",
 )
+#: In the text of a graph. The emulator's collectives are custom calls.
+_COLLECTIVE = re.compile(r"xla::(cross_replica_sum|all_|reduce_scatter|collective_permute|send|recv|custom_call)")
 #: How many transfers this process has made with ``is_deferred``.
 deferred_reads = 0
 
@@ -95,15 +101,24 @@ def inputs(tensors: list[Tensor]) -> list[Tensor]:
     return native()._get_tensors_xla_device_data_node(tensors)[1]
 
 
-def is_filled(buffer: Tensor) -> bool:
-    """False until the device has accepted the graph that computes it. If that failed, a read aborts the process."""
-    description = _describe(buffer)
-    return "Data Handle: None" not in description and "NumShards: 0" not in description
+def are_filled(buffers: list[Tensor]) -> bool:
+    """False until the device has accepted the graphs that compute them. If one failed, a read aborts the process."""
+    descriptions = "".join(map(_describe, buffers))
+    return "Data Handle: None" not in descriptions and "NumShards: 0" not in descriptions
+
+
+def is_about_reused_buffer(error: Exception) -> bool:
+    return "deleted or donated" in str(error)
+
+
+def needs_other_ranks(tensors: list[Tensor]) -> bool:
+    """Whether the graph that computes them has a collective."""
+    return bool(_COLLECTIVE.search(native()._get_xla_tensors_text(tensors)))
 
 
 def has_all_inputs(tensors: list[Tensor]) -> bool:
     try:
-        return not tensors or all(map(is_filled, inputs(tensors)))
+        return not tensors or are_filled(inputs(tensors))
     except RuntimeError:  # one has been reused
         return False
 
@@ -139,6 +154,14 @@ def wait_for_dispatch(device: torch.device) -> None:
 @functools.cache
 def _computed_tensor(device: torch.device) -> Tensor:
     return torch.zeros(2, device="cpu").to(device)
+
+
+def discard_pending() -> None:
+    """Do what a sync does that meets the last graph's error: leave each pending tensor without a value.
+
+    They may be computed from buffers that were never filled, so to read one would segfault.
+    """
+    inspect.unwrap(native()._clear_pending_irs)(native()._xla_get_default_device())
 
 
 def wait_for_device() -> None:

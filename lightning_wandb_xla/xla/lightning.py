@@ -19,10 +19,8 @@ from torch import Tensor
 from lightning_wandb_xla.client.rows import PLAIN, Values
 from lightning_wandb_xla.job.job import Job
 from lightning_wandb_xla.rank import thread_key, thread_rank
-from lightning_wandb_xla.self_log import line_that_logs
 from lightning_wandb_xla.session.holder import is_ours, sessions_of
 from lightning_wandb_xla.util import frames, nested
-from lightning_wandb_xla.util.log import process_warnings
 from lightning_wandb_xla.util.patch import FABRICS, TRAINERS, Patches
 from lightning_wandb_xla.util.torch import not_compiled
 from lightning_wandb_xla.xla import api
@@ -77,9 +75,8 @@ def _log_metrics(
 ) -> None:
     """Do what Lightning does, but leave the tensors unread."""
     trainer = connector.trainer
-    if metrics and not _is_in_epoch(connector) and sessions_of(trainer.loggers):
-        _warn_of_unsynced_objects(trainer)
-    if not metrics or not _may_defer(trainer.loggers):
+    others = _other_loggers(trainer.loggers)
+    if not metrics or others is None:
         return original(connector, metrics, step)
     connector._logged_metrics.update(metrics)
     row = dict(metrics)
@@ -95,32 +92,9 @@ def _log_metrics(
         logger.log_metrics(metrics=row, step=row_step)  # type: ignore[arg-type]  # ours takes a tensor
         logger.save()
 
-    _log_deferred(trainer.loggers, row, log)
+    _log_deferred(trainer.loggers, others, row, log)
     if not _is_in_epoch(connector):  # the hooks that follow may read another logger's file
         of_this_rank().calls.make()
-
-
-def _warn_of_unsynced_objects(trainer: "Trainer") -> None:
-    """Warn of each torchmetrics object that is logged for the epoch, and sees no other rank."""
-    if trainer.world_size == 1 or not trainer.is_global_zero or trainer.strategy.root_device.type != "xla":
-        return
-    for metric in (trainer._results or {}).values():
-        name = metric.meta.name
-        value = metric.value
-        if (
-            not metric.is_tensor
-            and metric.meta.on_epoch
-            and value.sync_on_compute
-            and not value.distributed_available_fn()
-        ):
-            line = line_that_logs(name)
-            where = f", logged at {line}," if line else ""
-            process_warnings.warn_once(
-                name,
-                f"{name!r}{where} is the value of one core's data alone. torchmetrics syncs through torch.distributed,"
-                " which Lightning does not start on XLA. Give the metric a dist_sync_fn that calls xm.all_gather, and"
-                " distributed_available_fn=lambda: True, as in this package's recipe for torchmetrics.",
-            )
 
 
 # Fabric
@@ -139,14 +113,15 @@ _is_logged_by_all: dict[object, bool] = {}
 @not_compiled
 def _log_dict(original: Callable[..., None], fabric: "Fabric", metrics: Values, step: int | None = None) -> None:
     is_flat = isinstance(metrics, Mapping) and all(map(_is_scalar, metrics.values()))
-    if not is_flat or not _may_defer(fabric.loggers):
+    others = _other_loggers(fabric.loggers)
+    if not is_flat or others is None:
         return original(fabric, metrics, step)
     row = dict(metrics)
     # Fabric's own read is safe under a rank check. To hold a pending tensor would change that rank's next graph.
     is_pending = fabric.world_size > 1 and any(map(api.is_pending, row.values()))
     if is_pending and not _all_ranks_log(sessions_of(fabric.loggers)[0].job, row):
         row = _computed(row)
-    _log_deferred(fabric.loggers, row, lambda logger, row: logger.log_metrics(metrics=row, step=step))
+    _log_deferred(fabric.loggers, others, row, lambda logger, row: logger.log_metrics(metrics=row, step=step))
 
 
 def _is_scalar(value: object) -> bool:
@@ -176,40 +151,50 @@ def _computed(row: Values) -> Values:
 
 # Loggers that take only plain numbers
 
-
-def _wants_numbers(logger: Any) -> bool:
-    return not (is_ours(logger) and logger._takes_tensors())
+_OWN_PACKAGES = ("lightning", "lightning_fabric", "lightning_utilities", "lightning_wandb_xla", "pytorch_lightning")
 
 
-def _may_defer(loggers: Sequence["Logger"]) -> bool:
-    """Whether these loggers can all get their rows late. If so, their direct calls are kept in order from now on."""
-    others = list(filter(_wants_numbers, loggers))
-    # With `per_core`, a subclass's own values would be gone by then.
-    if not _defers(loggers) or any(session.options.per_core for session in sessions_of(others)):
-        return False
+def _other_loggers(loggers: Sequence[Any]) -> "list[Logger] | None":
+    """Return those that take only numbers, or None unless all can get their rows late.
+
+    Their direct calls are kept in order from now on.
+    """
+    others = [logger for logger in loggers if not (is_ours(logger) and logger._takes_tensors())]
+    if not _defers(loggers) or not all(map(_is_lightnings_own, others)):
+        return None
     for logger in others:
         for name, replacement in _LOGGER_METHODS.items():
-            if not inspect.isfunction(inspect.getattr_static(logger, name, None)) or name in vars(logger):
-                return False  # a call would not go through its class
             of_this_rank().calls.wrap_method(type(logger), name, replacement)
-    return True
+    return others
 
 
-def _log_deferred(loggers: Sequence["Logger"], row: Values, log: Callable[["Logger", Values], None]) -> None:
-    others = list(filter(_wants_numbers, loggers))
+def _is_lightnings_own(logger: object) -> bool:
+    """Whether its methods are Lightning's, unchanged. Any other may look at the Trainer, which moves on meanwhile."""
+    functions = [inspect.getattr_static(logger, name, None) for name in _LOGGER_METHODS]
+    for function in functions:  # the list grows by what each one wraps
+        if getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] not in _OWN_PACKAGES:
+            return False
+        if hasattr(function, "__wrapped__"):
+            functions.append(function.__wrapped__)
+    return not is_ours(logger) and not vars(logger).keys() & _LOGGER_METHODS
 
+
+def _log_deferred(
+    loggers: Sequence["Logger"], others: "list[Logger]", row: Values, log: Callable[["Logger", Values], None]
+) -> None:
     def log_to_others(numbers: Values) -> None:
         for logger in others:
             log(logger, numbers)
 
     if others and not is_only_rank():
         row = _computed(row)  # one rank alone may call their `save`, and must not have to run a graph for it
-    for logger in itertools.filterfalse(_wants_numbers, loggers):
-        log(logger, row)
+    for logger in loggers:
+        if logger not in others:
+            log(logger, row)
     if others:
         lazy = LazyRow(row)
         of_this_rank().hold(lazy, "loggers", lazy.pending_keys, lambda: None)
-        of_this_rank().calls.add(lazy, log_to_others, any(map(is_ours, others)))
+        of_this_rank().calls.add(lazy, log_to_others)
 
 
 def _log_in_turn(original: Callable[..., object], logger: "Logger", *args: object, **kwargs: object) -> object:
@@ -217,9 +202,7 @@ def _log_in_turn(original: Callable[..., object], logger: "Logger", *args: objec
     call = {"args": args, "kwargs": kwargs}
     if not of_this_rank().calls.are_waiting() or not PLAIN.issuperset(map(type, nested.leaves(call))):
         return _after_waiting_calls(original, logger, *args, **kwargs)
-    of_this_rank().calls.add(
-        LazyRow(call), lambda call: original(logger, *call["args"], **call["kwargs"]), is_ours(logger)
-    )
+    of_this_rank().calls.add(LazyRow(call), lambda call: original(logger, *call["args"], **call["kwargs"]))
     return None
 
 
@@ -229,7 +212,7 @@ def _after_waiting_calls(original: Callable[..., object], *args: object, **kwarg
     return original(*args, **kwargs)
 
 
-#: Patches on the class of each other logger beside ours, and of a subclass of ours. They stay until the rank leaves.
+#: Patches on the class of each other logger beside ours. They stay until the rank leaves.
 _LOGGER_METHODS: dict[str, Callable[..., object]] = {
     "log_metrics": _log_in_turn,
     "save": _after_waiting_calls,

@@ -1,16 +1,18 @@
 """Holds what each rank has logged until its tensors can be read without stalling the device.
 
 All work on the device is done by the rank's own thread, just before a sync, which waits for the device's lock anyway.
-It reads what was logged a few syncs ago, so the device has a later step to run meanwhile. If no sync follows, a
-background thread reads.
+One graph copies what was logged since the last sync. One transfer reads what was logged a few syncs ago, so the device
+has a later step to run meanwhile. If no sync follows, a background thread reads the values that need no graph.
 
 Guaranteed: a value is the one at logging time; callbacks are made in order; no sync is added; ranks that log the same
-run the same graphs, whichever of them reads; a device error is raised in the rank's thread.
+run the same graphs, whichever of them reads; a device error is raised in the rank's thread, at a sync or a read; the
+background thread keeps the rank waiting only while the device's lock would.
 Not guaranteed: the same graphs if only some ranks log a pending tensor. ``lone_keys`` warns of that.
 """
 
 import collections
 import contextlib
+import functools
 import itertools
 import threading
 import time
@@ -25,12 +27,12 @@ from lightning_wandb_xla.util import patch, threads
 from lightning_wandb_xla.util.timeouts import timeouts
 from lightning_wandb_xla.xla import api
 from lightning_wandb_xla.xla.other_loggers import WaitingCalls
-from lightning_wandb_xla.xla.snapshot import Snapshot
+from lightning_wandb_xla.xla.snapshot import Copy, Snapshot, have_all_inputs, read, wait_for_dispatch
 
 #: A value is read once this many syncs have followed it. Lightning makes up to three in a step.
 LAG = 3
-#: The most snapshots that wait for one sync.
-MOST_HELD = 100
+#: The most snapshots that wait for one sync, and the most pending values among them.
+MOST_HELD, _MOST_PENDING = 1000, 10_000
 #: In force while some rank may hold a snapshot.
 patches = patch.Patches()
 
@@ -53,17 +55,18 @@ class DeferredReads:
 
     def __init__(self) -> None:
         self._entries: collections.deque[_Entry] = collections.deque()
-        #: The snapshots that are pending or may borrow a buffer, each with the keys of its pending values.
-        self._held: dict[Snapshot, set[tuple[object, object]]] = {}
+        #: The snapshots that are pending or may borrow a buffer.
+        self._held: list[Snapshot] = []
+        self._pending_keys: set[tuple[object, object]] = set()
         self._in_sync: list[Snapshot] = []
         self._syncs = 0
         self._progress_at = 0.0
         self._thread: int | None = None
         self._is_only_rank = self._has_idle_reader = False
         #: What a background thread has taken from the device, which gives an error only to the first that waits.
-        self._errors: list[RuntimeError] = []
+        self._errors: list[Exception] = []
         self._sending = threads.new_lock()
-        #: Keeps the background thread from waiting for the device while the rank starts a graph.
+        #: Keeps the rank from starting a graph while the background thread may be about to take the last one's error.
         self._device_lock = threads.new_lock()
         self.calls = WaitingCalls(self.read_now)
 
@@ -85,22 +88,23 @@ class DeferredReads:
         entry = _Entry(snapshot, callback, owner, rows, self._syncs)
         if not snapshot.is_unread:  # it has no tensors
             return self._add(entry)
-        patches.apply(self)
-        self._thread = threading.get_ident()
-        self._is_only_rank = is_only_rank()
-        with self._on_device():
-            if api.is_eager():
-                snapshot.compute()
+        if not self._held:
+            patches.apply(self)
+            self._thread, self._is_only_rank = threading.get_ident(), is_only_rank()
+        if snapshot.pending and snapshot.on_every_rank:
             keys = {(owner, key) for key in keys}
-            if snapshot.pending and snapshot.on_every_rank:
-                earlier = self.pending_on_every_rank()
-                # A key that comes a second time shows a loop that does not sync, whose graph would grow with each turn.
-                if len(earlier) >= MOST_HELD or any(keys & self._held[one] for one in earlier):
+            # A key that comes a second time shows a loop that does not sync, whose graph would grow with each turn.
+            if keys & self._pending_keys or len(self._pending_keys) >= _MOST_PENDING:
+                with self._on_device():
                     self._compute_pending()
-            self._held[snapshot] = keys
-            self._add(entry)
-            # In eager mode no sync may come, and a background thread would take the device's errors.
-            if api.is_eager() or len(self._borrowing()) >= MOST_HELD:
+            self._pending_keys |= keys
+        self._held.append(snapshot)
+        self._add(entry)
+        # In eager mode no sync may come, and a background thread would take the device's errors.
+        if api.is_eager() or len(self._held) >= MOST_HELD:
+            with self._on_device():
+                if api.is_eager():
+                    snapshot.compute()
                 self.copy_out_of_user_buffers()
                 self.flush()
 
@@ -122,10 +126,7 @@ class DeferredReads:
                 self._entries.popleft().callback()  # type: ignore[misc]
 
     def pending_on_every_rank(self) -> list[Snapshot]:
-        return [snapshot for snapshot in list(self._held) if snapshot.pending and snapshot.on_every_rank]
-
-    def _borrowing(self) -> list[Snapshot]:
-        return [snapshot for snapshot in list(self._held) if not snapshot.pending]
+        return [snapshot for snapshot in self._held if snapshot.pending and snapshot.on_every_rank]
 
     def rows_of(self, owner: object) -> int:
         return sum(entry.rows for entry in list(self._entries) if entry.owner is owner)
@@ -135,19 +136,23 @@ class DeferredReads:
     @contextlib.contextmanager
     def around_sync(self, tensors: Sequence[Tensor] | None) -> Iterator[None]:
         """Read what is due, and keep the rest safe across a sync of these ``tensors``, or of all if None."""
-        with self._on_device():
-            for snapshot in self._readable(LAG):
-                self._read(snapshot)
-            if tensors is not None and not all(one.is_among(tensors) for one in self.pending_on_every_rank()):
-                self._compute_pending()  # this sync may reuse a buffer that they need
-            self.copy_out_of_user_buffers()
+        with self._device_lock:
             try:
-                for snapshot in filter(_can_run, list(self._held)):  # those that are left are pending
+                with self._on_device():
+                    if tensors is not None and not all(one.is_among(tensors) for one in self.pending_on_every_rank()):
+                        self._compute_pending()  # this sync may reuse a buffer that they need
+                    self.copy_out_of_user_buffers(also_read=self._readable(LAG))
+            except RuntimeError:
+                api.discard_pending()
+                raise
+            try:
+                for snapshot in self._held:  # those that are left are pending
                     self._in_sync.append(snapshot)
                     snapshot.before_sync()
                 yield
             finally:
                 self._take_back_from_sync()
+                self._pending_keys = set()
                 self._syncs += 1
                 self._progress_at = time.monotonic()
         self._send_ready()  # only now, since the device would be idle meanwhile
@@ -168,9 +173,11 @@ class DeferredReads:
         """Compute and read all that is left. Every rank has to call it as it leaves."""
         with self._on_device():
             self._compute_pending()
-            for snapshot in list(self._held):
+            for snapshot in self._held:
                 snapshot.drop_pending()
-            self.copy_out_of_user_buffers()
+            for snapshot in _with_inputs(self._held):
+                if not snapshot.shares_graphs():  # its own graph may have collectives
+                    snapshot.stop_borrowing()
             self.flush()
 
     def read_now(self, snapshot: Snapshot) -> None:
@@ -180,23 +187,30 @@ class DeferredReads:
         with self._on_device():
             if snapshot.pending:
                 self._compute_pending()
-            self._read(snapshot)
+            _read([snapshot])
         self._send_ready()
 
     def _compute_pending(self) -> None:
-        """Start the pending values' graphs. They are those that the stock logger's reads would run."""
-        for snapshot in self.pending_on_every_rank():
-            _run(snapshot, snapshot.compute)
+        """Start one graph for the pending values, which the stock logger's reads would have run by now."""
+        self._pending_keys = set()
+        snapshots = _with_inputs(self.pending_on_every_rank())
+        with _released_on_error(snapshots):
+            api.compute(clone for one in snapshots if one.shares_graphs() for clone in one.pending_clones())
+            for snapshot in snapshots:
+                snapshot.compute()
 
-    def copy_out_of_user_buffers(self) -> None:
+    def copy_out_of_user_buffers(self, also_read: Sequence[Snapshot] = ()) -> None:
         """Keep no computed value that depends on the script's buffers."""
-        for snapshot in self._borrowing():
-            _run(snapshot, snapshot.stop_borrowing)
-            self._held.pop(snapshot, None)
-
-    def _read(self, snapshot: Snapshot) -> None:
-        if snapshot.is_unread:
-            _run(snapshot, snapshot.read)
+        copy = Copy(self._held)  # before the wait, after which the device may be idle
+        _with_inputs([*also_read, *self._held])
+        if any(snapshot.is_lost for snapshot in copy.places):
+            copy = Copy(self._held)
+        with _released_on_error([*also_read, *self._held]):
+            read(snapshot for snapshot in also_read if snapshot.is_unread)
+            copy.start()
+            for snapshot in self._held:
+                snapshot.stop_borrowing()
+        self._held = [snapshot for snapshot in self._held if snapshot.pending]
 
     def _unread(self, lag: int = 0) -> list[Snapshot]:
         """Return the snapshots that have a callback, of those that at least ``lag`` syncs have followed."""
@@ -210,27 +224,37 @@ class DeferredReads:
 
     def flush(self) -> None:
         """Read all that needs no sync. In another thread than the rank's, it waits until a deadline."""
-        for snapshot in self._readable():
-            if threading.get_ident() == self._thread:
-                self.raise_error()
-                self._read(snapshot)
-            elif not self._read_within_deadline(snapshot):
-                break
+        readable = self._readable()
+        if threading.get_ident() != self._thread:
+            self._read_within_deadline(readable)
+        elif readable:
+            with self._on_device():
+                _read(readable)
         self._send_ready()
 
     def drain_or_drop(self) -> None:
         """Read what can be read within a deadline, and give up on the rest. After an error the device may hang."""
         self._take_back_from_sync()
-        for snapshot in self._unread():
-            if not self._read_within_deadline(snapshot):
-                break
+        self._read_within_deadline(self._unread() if self._is_only_rank else self._readable())
         for snapshot in [*self._unread(), *self._held]:
             snapshot.release()
-        self._held.clear()
+        self._held, self._pending_keys = [], set()
         self._send_ready()
 
-    def _read_within_deadline(self, snapshot: Snapshot) -> bool:
-        return threads.wait(threads.start_task(lambda: self._read_for_rank(snapshot)), timeouts.unresponsive)
+    def _read_within_deadline(self, snapshots: list[Snapshot]) -> None:
+        """Read one at a time, so that a graph which never ends costs none of the rows before it."""
+
+        def read_one(snapshot: Snapshot) -> None:
+            with self._for_rank():
+                wait_for_dispatch([snapshot])
+            with self._for_rank():
+                if snapshot.pending and _with_inputs([snapshot]):
+                    snapshot.compute()
+                read(_with_inputs([snapshot]))
+
+        for snapshot in snapshots:
+            if not threads.wait(threads.start_task(functools.partial(read_one, snapshot)), timeouts.unresponsive):
+                return
 
     def raise_error(self) -> None:
         """Raise what a background thread has taken from the device, unless the caller is such a thread."""
@@ -246,50 +270,56 @@ class DeferredReads:
                 if not self._entries:
                     self._has_idle_reader = False
                     return
-            if time.monotonic() > self._progress_at + timeouts.idle_read and self._device_lock.acquire(blocking=False):
-                try:
-                    # Until one is filled, the device may yet have an error, which the rank should be the one to get.
-                    for snapshot in itertools.takewhile(Snapshot.is_filled, self._unread()):
-                        self._read_for_rank(snapshot)
-                finally:
-                    self._progress_at = time.monotonic()
-                    self._device_lock.release()
+            if time.monotonic() > self._progress_at + timeouts.idle_read:
+                self._read_what_is_ready()
+                self._progress_at = time.monotonic()
                 self._send_ready()
 
-    def _read_for_rank(self, snapshot: Snapshot) -> None:
-        """Read in a thread of our own, and keep the device's errors for the rank's."""
-        _readers.add(threading.current_thread())
-        if snapshot.may_be_read_alone() or self._is_only_rank:
-            with self._keeping_error():
-                snapshot.wait_for_dispatch()
-            with self._keeping_error():
-                if snapshot.pending:
-                    _run(snapshot, snapshot.compute)
-                self._read(snapshot)
+    def _read_what_is_ready(self) -> None:
+        with threads.holding(self._device_lock, 0) as is_held, self._for_rank():
+            # Until one is ready, the device may yet have an error, which the rank should be the one to get.
+            ready = list(itertools.takewhile(lambda snapshot: is_held and snapshot.is_ready(), self._unread()))
+            wait_for_dispatch(ready)
+        with self._for_rank():  # without the lock, since the transfer lasts until the values' graph has ended
+            if have_all_inputs(ready):
+                read(ready)
 
     @contextlib.contextmanager
-    def _keeping_error(self) -> Iterator[None]:
+    def _for_rank(self) -> Iterator[None]:
+        """Use the device from a thread of our own, and keep its errors for the rank's."""
+        _readers.add(threading.current_thread())
         try:
             yield
-        except RuntimeError as error:
-            self._errors.append(error.with_traceback(None))
-            api.before_each_read(raise_error)
+        except (RuntimeError, ValueError) as error:
+            if not api.is_about_reused_buffer(error):  # a sync has overtaken us, and has copied the value first
+                self._errors.append(error.with_traceback(None))
+                api.before_each_read(raise_error)
 
 
-def _can_run(snapshot: Snapshot) -> bool:
-    """Whether the snapshot's graph has its inputs. Raises the device's error, after which it has not."""
-    if not snapshot.has_all_inputs():
-        snapshot.release()
-    return not snapshot.is_lost
+def _with_inputs(snapshots: list[Snapshot]) -> list[Snapshot]:
+    """Wait for the device's lock, and give up on those that depend on a graph that has failed. Return the others."""
+    wait_for_dispatch(snapshots)
+    if not have_all_inputs(snapshots):
+        for snapshot in snapshots:
+            if not have_all_inputs([snapshot]):
+                snapshot.release()
+    return [snapshot for snapshot in snapshots if not snapshot.is_lost]
 
 
-def _run(snapshot: Snapshot, work: Callable[[], None]) -> None:
-    if _can_run(snapshot):
-        try:
-            work()
-        except RuntimeError:
+def _read(snapshots: list[Snapshot]) -> None:
+    snapshots = _with_inputs(snapshots)
+    with _released_on_error(snapshots):
+        read(snapshots)
+
+
+@contextlib.contextmanager
+def _released_on_error(snapshots: list[Snapshot]) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError):  # the second is how a compile fails
+        for snapshot in snapshots:
             snapshot.release()  # or each later sync would raise it again
-            raise
+        raise
 
 
 by_rank: dict[int, DeferredReads] = {}

@@ -14,24 +14,24 @@ from lightning_wandb_xla.xla.reads import by_rank, is_only_rank, of_this_rank, p
 from lightning_wandb_xla.xla.snapshot import Snapshot
 
 _NO_TENSORS = Snapshot([])
+_GONE = (
+    "{!r} is left out: it was gone or had changed before its step ran, and one core alone cannot run its collective."
+    " Call torch_xla.sync() on every core before you log it."
+)
 
 
 class DeferringRecorder(Recorder):
     """Hands each row to the calling rank's ``DeferredReads``, and from there to the sender."""
 
-    def record(self, row: Row, sink: Sink | None, on_every_rank: bool = True) -> None:
-        if of_this_rank().calls.count_for_subclasses():  # they were logged earlier
-            of_this_rank().calls.make()
-        super().record(row, sink, on_every_rank)
-
     def record_tensors(self, row: Row, sink: Sink | None, on_every_rank: bool) -> None:
         """Do the same to each XLA tensor on every rank, whether or not it has a ``sink``."""
         defers = self.session.options.defer and api.can_defer()
-        late = {key: value for key, value in row.data.items() if defers and _has_xla_tensor(value)}
+        is_alone = not on_every_rank and not is_only_rank()
+        late = {key: value for key, value in row.data.items() if defers and _is_read_later(value, is_alone)}
         row.data.update(dict.fromkeys(late))  # they keep their places, and the row keeps no tensor alive
         for key in list(row.data):
             make_plain(row.data, key, sink)
-        lazy = LazyRow(late, on_every_rank or is_only_rank())
+        lazy = LazyRow(late, not is_alone)
 
         def send() -> None:
             values = lazy.get()
@@ -43,11 +43,9 @@ class DeferringRecorder(Recorder):
                     make_plain(row.data, key, sink)
                 else:
                     del row.data[key]
-                    self.session.warnings.warn_once(
-                        key,
-                        f"{key!r} is left out: it was gone or had changed before its step ran. Log `.item()` of it, on"
-                        " every core.",
-                    )
+                    self.session.warnings.warn_once(key, _GONE.format(key))
+            if sink and len(values) < len(lazy.outline):
+                self.session.lost_rows.add("a value of theirs was gone before its step ran", warn=False)
             if row.on_read:
                 row.on_read(row.data)
             if sink:
@@ -88,10 +86,12 @@ class DeferringRecorder(Recorder):
         tensors = list(filter(api.is_on_xla, nested.leaves(value)))
         if any(map(api.is_pending, tensors)):
             lone_keys.note(self.session, [key])
-        elif not tensors or not (is_wanted or xla.is_spmd()):
+        elif not is_wanted and not xla.is_spmd():
             return value
-        on_host = iter(api.read(list(map(Tensor.detach, tensors))))
-        return nested.map_leaves(value, lambda leaf: next(on_host) if api.is_on_xla(leaf) else leaf)
+        if tensors:
+            on_host = iter(api.read(list(map(Tensor.detach, tensors))))
+            value = nested.map_leaves(value, lambda leaf: next(on_host) if api.is_on_xla(leaf) else leaf)
+        return super().read_media(key, value, is_wanted)
 
     def flush(self, of_every_rank: bool) -> None:
         for reads in list(by_rank.values()):
@@ -115,11 +115,15 @@ class DeferringRecorder(Recorder):
             patches.release(reads)  # the next snapshot brings them back
 
     def held_rows(self) -> int:
-        return sum(reads.rows_of(self) + reads.calls.count_for_subclasses() for reads in list(by_rank.values()))
+        return sum(reads.rows_of(self) for reads in list(by_rank.values()))
 
 
-def _has_xla_tensor(value: object) -> bool:
+def _is_read_later(value: object, is_alone: bool) -> bool:
+    """A rank that logs alone cannot keep a pending tensor alive. So it reads that at once, unless that would hang."""
     try:
-        return any(map(can_wait, nested.leaves(value)))
+        tensors = list(filter(can_wait, nested.leaves(value)))
     except RecursionError:  # it contains itself, which `make_plain` refuses
         return False
+    if is_alone and any(map(api.is_pending, tensors)):
+        return xla.is_spmd() or api.needs_other_ranks(tensors)
+    return bool(tensors)

@@ -3,7 +3,7 @@
 XLA is lazy, so a clone costs nothing yet and never changes. But it is not safe yet either:
 
 - The clone of a computed tensor *borrows* that tensor's buffer, which the next sync may reuse for something else. So
-  such clones are packed into one tensor, which a small graph of its own computes before that sync.
+  just before that sync, one small graph copies all such clones of a rank into packs of our own.
 - The clone of a *pending* tensor would be one more output of the next sync's graph, which XLA would compile again. So
   if the original is the very same computation still, the sync computes that, and we clone it anew afterwards.
 """
@@ -18,6 +18,22 @@ from torch import Tensor
 
 from lightning_wandb_xla.util import threads
 from lightning_wandb_xla.xla import api
+
+
+class Pack:
+    """A tensor on the device that holds one value or several. ``unpack`` takes them out of its copy on the host."""
+
+    def __init__(self, tensor: Tensor, unpack: Callable[[Tensor], Sequence[object]] = Tensor.unbind) -> None:
+        self.tensor = tensor
+        self.values: Sequence[object] = ()
+        self._unpack = unpack
+
+    def fill(self, on_host: Tensor) -> None:
+        self.values = self._unpack(on_host)
+
+
+#: For the index of each value, its pack and its position in that.
+Places = dict[int, tuple[Pack, int]]
 
 
 class Snapshot:
@@ -35,42 +51,36 @@ class Snapshot:
         self.is_lost = False
         #: For the index of each pending tensor, a call that gives the original.
         self.pending: dict[int, Callable[[], Tensor | None]] = {}
-        self._devices = {tensor.device for tensor in tensors}
+        self.devices = {tensor.device for tensor in tensors}
         # Each value is in one of these four.
         self._clones: dict[int, Tensor] = {}
         self._in_sync: dict[int, Tensor] = {}
-        self._packs: dict[Tensor, list[int]] = {}
+        self._packed: Places = {}
         self._on_host: dict[int, object] = dict.fromkeys(range(len(tensors)))
         #: Computed tensors that the values come from. Any other input can be looked at only under the device's lock.
-        self._sources: list[Tensor] = []
+        self.sources: list[Tensor] = []
         self._has_other_inputs = False
         self._computing = threads.new_lock()
         self._take(dict(enumerate(tensors)))
 
     def _take(self, tensors: dict[int, Tensor]) -> None:
-        """Clone the tensors, and do all else that needs no lock: the device may be idle when we next hold that."""
         for index, tensor in tensors.items():
             original = api.unwrapped(tensor)
             self._clones[index] = self._clone(original)
             is_computed = api.is_computed(original)
             if is_computed:
-                self._sources.append(original)
+                self.sources.append(original)
             self._has_other_inputs |= not is_computed
             if is_computed or api.borrows_a_buffer(original):
                 self.pending.pop(index, None)
             else:
                 self.pending[index] = _holding(original) if self.on_every_rank else weakref.ref(tensor)
-        if not self.pending:
-            self._pack_computed()
 
-    def _pack_computed(self) -> None:
-        computed = self._computed_clones()
-        if computed and self._may_run_graphs():
-            self._packs |= self._pack(computed)
-            self._forget_clones(computed)
-
-    def _computed_clones(self) -> dict[int, Tensor]:
+    def computed_clones(self) -> dict[int, Tensor]:
         return {index: clone for index, clone in self._clones.items() if index not in self.pending}
+
+    def pending_clones(self) -> list[Tensor]:
+        return [self._clones[index] for index in self.pending]
 
     def _forget_clones(self, indices: Iterable[int]) -> None:
         for index in indices:
@@ -80,72 +90,60 @@ class Snapshot:
     def is_unread(self) -> bool:
         return self.values is None and not self.is_lost
 
-    def wait_for_dispatch(self) -> None:
-        """Raises the device's error, if it has one."""
-        for device in self._devices:
-            api.wait_for_dispatch(device)
-
-    def is_filled(self) -> bool:
-        """Whether the device has accepted the graphs of the computed values. It does not wait for the device's lock."""
-        return all(map(api.is_filled, self._sources))
-
-    def has_all_inputs(self) -> bool:
-        """Wait for the device's lock, and return False if a graph has failed that the values depend on."""
-        self.wait_for_dispatch()
-        lazy = [*self._clones.values(), *self._packs] if self._has_other_inputs else []
-        return self.is_filled() and api.has_all_inputs(lazy)
+    def unchecked(self) -> list[Tensor]:
+        """Return the tensors that may depend on more than the ``sources``."""
+        if not self._has_other_inputs:
+            return []
+        return [*self._clones.values(), *{pack.tensor for pack, _ in self._packed.values()}]
 
     def may_be_read_alone(self) -> bool:
-        """Whether ``read`` needs nothing of any other rank."""
+        """Whether a read needs nothing of any other rank."""
         return not self.pending
 
+    def is_ready(self) -> bool:
+        """Whether a read needs no graph, and the device has accepted those that compute the values. It never waits."""
+        return not self.pending and api.are_filled(self.sources)
+
     def compute(self) -> None:
-        """Start the graph that a read of the pending values would."""
+        """Start the graph that a read of the pending values would. Their clones then have buffers of their own."""
         with self._computing:
-            self._run([self._clones[index] for index in self.pending])
+            api.compute(filter(api.is_pending, self.pending_clones()))
+            self.sources += self.pending_clones()
+            self._packed |= {index: (_in_buffer(self._clones.pop(index)), 0) for index in self.pending}
             self.pending = {}
 
-    def stop_borrowing(self) -> None:
-        """Make the values that are not pending independent of the script's buffers."""
+    def move_to(self, places: Places) -> None:
+        """Find the values that were not pending in these packs from now on."""
         with self._computing:
-            self._pack_computed()
-            self._run(list(self._packs))
-            computed = self._computed_clones()
+            self._forget_clones(places)
+            self._packed |= places
+            self.sources = list({pack.tensor for pack, _ in self._packed.values()})
+            self._has_other_inputs = bool(self.pending)
+
+    def stop_borrowing(self) -> None:
+        """Read the computed values that no ``Copy`` has taken, since the script's buffers may be reused."""
+        with self._computing:
+            computed = self.computed_clones()
             if computed:
                 self._on_host |= self._to_host(computed)
                 self._forget_clones(computed)
-                self._sources = []
+                self.sources = []
 
-    def _run(self, tensors: list[Tensor]) -> None:
-        tensors = list(filter(api.is_pending, tensors))
-        if tensors:
-            api.compute(tensors)
-            self._sources = tensors
-            self._has_other_inputs = bool(self.pending)
-
-    def read(self) -> None:
-        """Wait for the values. It runs no graph that the other ranks will not run too, and none with a collective."""
+    def locate(self) -> Places:
+        """Return where each value is that is still on the device. None may be pending."""
         with self._computing:
-            self.stop_borrowing()
-            packs = dict(self._packs)
-            found = dict(self._on_host)
-        if not self.is_filled():
-            self.wait_for_dispatch()
-        if not self.is_filled():
-            raise RuntimeError("The graph that copies the logged values has failed.")
-        on_host = api.read(list(packs), is_deferred=True)
-        for indices, pack in zip(packs.values(), on_host, strict=True):
-            found.update(zip(indices, self._unpack(pack), strict=True))
+            return self._packed | {index: (_in_buffer(clone), 0) for index, clone in self._clones.items()}
+
+    def fill(self, places: Places) -> None:
+        """Take the values from packs that have been read."""
+        found = self._on_host | {index: pack.values[position] for index, (pack, position) in places.items()}
         if not self.is_lost:
             self.values = list(found.values())
 
     def release(self) -> None:
         """Let go of the device. What has not been read by now is lost."""
         self.is_lost = self.values is None
-        self._clones = {}
-        self._packs = {}
-        self._sources = []
-        self.pending = {}
+        self._clones, self._packed, self.sources, self.pending = {}, {}, [], {}
 
     def drop_pending(self) -> None:
         self._forget_clones(self.pending)
@@ -161,7 +159,6 @@ class Snapshot:
     def before_sync(self) -> None:
         """Leave the pending values to their originals where those are unchanged, and else to the clones."""
         with self._computing:
-            self.stop_borrowing()
             self._in_sync = self._unchanged()
             self._forget_clones(self._in_sync)
             if not self.on_every_rank:
@@ -169,16 +166,19 @@ class Snapshot:
             self.pending = dict.fromkeys(self.pending, lambda: None)
 
     def after_sync(self) -> None:
-        """Clone the originals anew. A value is still pending if the sync has failed, or was for other tensors."""
+        """Clone the originals anew. A value is still pending if the sync was for other tensors."""
         with self._computing:  # another thread would take it for readable before it is whole again
             originals = self._in_sync
             self._in_sync = {}
             self._has_other_inputs = False
-            for index in self.pending.keys() - originals.keys():
-                if index not in self._clones or api.is_computed(self._clones[index]):
-                    del self.pending[index]
-            self._sources += self._computed_clones().values()
-            self._take(originals)
+            try:
+                for index in self.pending.keys() - originals.keys():
+                    if index not in self._clones or api.is_computed(self._clones[index]):
+                        del self.pending[index]
+                self.sources += self.computed_clones().values()
+                self._take(originals)
+            except RuntimeError:  # the graph did not compile, so its tensors have no value and would fail each sync
+                self.release()
 
     def _unchanged(self) -> dict[int, Tensor]:
         """Return the originals of the pending values, where those are alive and still the same computation."""
@@ -193,32 +193,74 @@ class Snapshot:
 
     # What a subclass may do otherwise
 
-    def _may_run_graphs(self) -> bool:
-        """Whether to copy on the device. A graph under SPMD spans all hosts, and one of them may log alone."""
+    def shares_graphs(self) -> bool:
+        """Whether it takes part in the rank's graphs. Under SPMD those span all hosts, and one may log alone."""
         return self.on_every_rank and not api.is_spmd_on_several_hosts()
 
     def _clone(self, tensor: Tensor) -> Tensor:
         return tensor.clone()
 
-    def _pack(self, clones: dict[int, Tensor]) -> dict[Tensor, list[int]]:
-        """Stack the values that are alike, since few buffers are quicker to make and to read than many."""
-        alike = collections.defaultdict(list)
-        for index, clone in clones.items():
-            alike[api.kind(clone)].append(index)
-        return {torch.stack([clones[index] for index in indices]): indices for indices in alike.values()}
+    def _to_host(self, clones: dict[int, Tensor]) -> dict[int, Any]:
+        packs = {index: _in_buffer(clone) for index, clone in clones.items()}
+        _read_packs(packs.values())
+        return {index: pack.values[0] for index, pack in packs.items()}
 
-    def _unpack(self, pack: Tensor) -> Iterable[object]:
-        return pack.unbind()
 
-    def _to_host(self, clones: dict[int, Tensor]) -> dict[int, object]:
-        read = api.read(list(map(_buffer_of, clones.values())), is_deferred=True)
-        return {index: value.to(clones[index].dtype) for index, value in zip(clones, read, strict=True)}
+class Copy:
+    """The one graph that copies the computed values of these snapshots. To trace it needs no wait for the device."""
+
+    def __init__(self, snapshots: Iterable[Snapshot]) -> None:
+        alike = collections.defaultdict(list)  # few buffers are quicker to make and to read than many
+        for snapshot in snapshots:
+            if snapshot.shares_graphs():
+                for index, clone in snapshot.computed_clones().items():
+                    alike[api.kind(clone)].append((snapshot, index, clone))
+        self._tensors: list[Tensor] = []
+        self.places: dict[Snapshot, Places] = collections.defaultdict(dict)
+        for members in alike.values():
+            pack = Pack(torch.stack([clone for _, _, clone in members]))
+            self._tensors.append(pack.tensor)
+            for position, (snapshot, index, _) in enumerate(members):
+                self.places[snapshot][index] = pack, position
+
+    def start(self) -> None:
+        api.compute(self._tensors)
+        for snapshot, places in self.places.items():
+            snapshot.move_to(places)
+
+
+def wait_for_dispatch(snapshots: Iterable[Snapshot]) -> None:
+    """Wait for the lock of these snapshots' device. Raises its error, if it has one."""
+    for device in {device for snapshot in snapshots for device in snapshot.devices}:
+        api.wait_for_dispatch(device)
+
+
+def have_all_inputs(snapshots: Sequence[Snapshot]) -> bool:
+    """Return False if a graph has failed that some value depends on. Call ``wait_for_dispatch`` first."""
+    sources = [source for snapshot in snapshots for source in snapshot.sources]
+    unchecked = [tensor for snapshot in snapshots for tensor in snapshot.unchecked()]
+    return api.are_filled(sources) and api.has_all_inputs(unchecked)
+
+
+def read(snapshots: Iterable[Snapshot]) -> None:
+    """Read their values in one transfer. The rank's graphs stay the same, whichever snapshots it has read."""
+    places = {snapshot: snapshot.locate() for snapshot in snapshots}
+    _read_packs({pack for found in places.values() for pack, _ in found.values()})
+    for snapshot, found in places.items():
+        snapshot.fill(found)
+
+
+def _read_packs(packs: Iterable[Pack]) -> None:
+    unread = [pack for pack in packs if not pack.values]
+    for pack, on_host in zip(unread, api.read([pack.tensor for pack in unread], is_deferred=True), strict=True):
+        pack.fill(on_host)
 
 
 def _holding(tensor: Tensor) -> Callable[[], Tensor]:
     return lambda: tensor
 
 
-def _buffer_of(clone: Tensor) -> Tensor:
-    """Return the tensor to read. To read a clone that still borrows its buffer would run a graph."""
-    return clone if api.is_computed(clone) else api.inputs([clone])[0]
+def _in_buffer(clone: Tensor) -> Pack:
+    """Return the buffer that has a clone's value. To read a clone that still borrows it would run a graph."""
+    buffer, dtype = clone if api.is_computed(clone) else api.inputs([clone])[0], clone.dtype
+    return Pack(buffer, lambda on_host: [on_host.to(dtype)])

@@ -4,6 +4,7 @@ import os
 import shutil
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import common
 import fsspec
@@ -16,6 +17,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.testing import read_runs
+from lightning_wandb_xla.util.log import LoggingWarning
 
 #: Format 1, as users have stored it. Every later release must read it.
 ENTRY = {"version": 1, "id": "abc", "project": "p", "entity": "team"}
@@ -98,6 +100,25 @@ def test_a_corrupt_file_or_a_clash_is_a_clear_error(here):
     os.truncate("a.ckpt", 100)
     with pytest.raises(ValueError, match="a.ckpt is corrupt.*Remove it"):
         resumed("a.ckpt")
+
+
+def test_in_a_folder_a_file_that_was_cut_short_gives_way_to_the_next_newest(here):
+    for age, name in enumerate(("newest.pt", "newer.ckpt", "whole.ckpt")):
+        save(f"all/{name}", id=name)
+        if age < 2:
+            os.truncate(f"all/{name}", 500)
+        os.utime(f"all/{name}", (1e9 - age, 1e9 - age))
+    with pytest.warns(LoggingWarning, match="is corrupt.*next newest") as caught:
+        assert resumed("all").version == "whole.ckpt" and len(caught) == 2
+        os.truncate("all/whole.ckpt", 0)
+        assert resumed("all").version is None
+
+
+def test_a_checkpoint_that_cannot_be_reached_starts_no_new_run(here, monkeypatch):
+    save("all/a.ckpt")
+    monkeypatch.setattr(type(fsspec.filesystem("file")), "open", mock.Mock(side_effect=TimeoutError))
+    with pytest.raises(TimeoutError):
+        resumed("all")
 
 
 def test_a_checkpoint_that_names_no_run_starts_a_new_one(here, capsys):
@@ -185,20 +206,21 @@ def test_a_fabric_script_serves_the_first_start_and_the_restart(online, name):
         torch.save(torch.ones(2), "saved/newer data.pt"), Path("saved/notes").write_text("newer too")
     (run,) = online.runs
     assert run.series("tag") == common.tags(2)
-    assert torch.load(f"saved/{name}", weights_only=True)["lightning_wandb_xla"] == {
-        **ENTRY,
-        **{"id": run.id, "project": run.project, "entity": run.entity},
-    }
+    saved = torch.load(f"saved/{name}", weights_only=True)
+    assert list(saved) == ["model", "step"]
+    assert saved.lightning_wandb_xla == {"version": 2, "id": run.id, "project": run.project, "entity": run.entity}
 
 
-def test_a_bare_state_dict_and_another_fabrics_checkpoint_get_no_entry(here):
+def test_a_bare_state_dict_still_loads_and_other_files_get_no_entry(here):
     with XlaSafeWandbLogger() as logger:
         fabric, model = common.L.Fabric(accelerator="cpu", devices=1, loggers=logger), torch.nn.Linear(2, 1)
         for state in (model.state_dict(), dict(model.state_dict())):
             fabric.save("bare.pt", state)
             model.load_state_dict(torch.load("bare.pt"), strict=True)
         common.L.Fabric(accelerator="cpu", devices=1).save("other.pt", {"model": model})
-    assert list(torch.load("other.pt")) == ["model"]
+        torch.save({}, "plain.pt")
+    assert type(torch.load("other.pt")) is type(torch.load("plain.pt")) is dict
+    assert resumed("bare.pt").version == logger.version
 
 
 @pytest.mark.xla

@@ -16,13 +16,13 @@ from one_xla_device import counters
 from same_graphs import graphs
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.xla import reads
+from lightning_wandb_xla.xla import lightning, reads
 
 
 def catch_up(logger):
     """So that each step's reads fall into that step."""
     if logger:
-        reads.of_this_rank().copy_out_of_user_buffers()  # on every core, as the writer's flush does
+        reads.of_this_rank().copy_out_of_user_buffers()
         session_of(logger).flush()
     torch_xla._XLAC._xla_wait_device_ops([])
 
@@ -104,7 +104,7 @@ def count_fabric(scenario):
 
 
 class Spy(Logger):
-    """It logs on every rank."""
+    """It logs on every rank. The job has it pass for one of Lightning's own, whose calls may be delayed."""
 
     name, version = "spy", 0
 
@@ -126,11 +126,6 @@ class Spy(Logger):
         if self.threads:
             is_own = self.threads == {threading.get_ident()}
             note(f"spy {self.scenario}", ordinal=torch_xla.runtime.global_ordinal(), calls=self.calls, is_own=is_own)
-
-
-class Renaming(XlaSafeWandbLogger):
-    def log_metrics(self, metrics, step=None):
-        super().log_metrics({f"{type(value).__name__}/{key}": value for key, value in metrics.items()}, step)
 
 
 class SpyBar(TQDMProgressBar):
@@ -195,7 +190,7 @@ class Busy(common.Regression):
 
 
 def compare(scenario):
-    ours = Renaming(save_dir=scenario, defer_metrics=scenario != "at-once")
+    ours = XlaSafeWandbLogger(save_dir=scenario, defer_metrics=scenario != "at-once")
     settings = {"callbacks": [SpyBar(), LearningRateMonitor("step")], "enable_progress_bar": True, "max_epochs": 2}
     common.trainer([ours, Spy(scenario)], "tpu", **settings).fit(Busy(scenario))
 
@@ -214,12 +209,13 @@ def fail(fabric):
 
 def fabric_failing(scenario):
     try:
-        L.Fabric(accelerator="tpu", loggers=Renaming(save_dir=scenario)).launch(fail)
+        L.Fabric(accelerator="tpu", loggers=XlaSafeWandbLogger(save_dir=scenario)).launch(fail)
     except KeyError:
         note("failed")
 
 
 if __name__ == "__main__":
+    lightning._OWN_PACKAGES += (__name__,)
     for scenario in sys.argv[1:]:
         ways = {"at-once": compare, "held": compare, "prompt": compare, "failing": fabric_failing}
         ways.get(scenario, count_fabric if scenario.startswith("fabric") else count_trainer)(scenario)

@@ -1,5 +1,6 @@
 """A graph fails for want of memory, at each moment at which we could take its error."""
 
+import contextlib
 import resource
 
 import common
@@ -57,13 +58,18 @@ def then_watched(logger):
     logger.watch(model := torch.nn.Linear(2, 1).to("xla"), "parameters", 1)
     fail_while_the_background_reads(logger)
     torch.optim.SGD(model.parameters(), lr=0.1).step()
+    torch_xla.sync()
     note("went on")
 
 
-def computed_in_the_background(logger):
-    logger.log_metrics({"a": too_large(torch.ones((), device="xla") * 4)}, 0)
-    common.wait_until(lambda: reads.of_this_rank()._errors, "the background thread did not keep the error")
-    torch_xla.sync()
+def then_trained_on(logger):
+    """The script's tensors are computed from buffers that were never filled. A read of one must not segfault."""
+    later = fail_while_the_background_reads(logger) + 1
+    try:
+        torch_xla.sync()
+    finally:
+        with contextlib.suppress(RuntimeError):
+            later.cpu()
 
 
 def then_finished(logger):
@@ -107,7 +113,7 @@ def last_graph(logger):
 
 
 SCENARIOS = (then_read, then_read_for_inference, then_synced, then_finished, just_logged, caught_and_retried)
-for scenario in (*SCENARIOS, then_saved, then_watched, computed_in_the_background, watched, last_graph):
+for scenario in (*SCENARIOS, then_saved, then_watched, then_trained_on, watched, last_graph):
     name = scenario.__name__.replace("_", " ")
     try:
         with XlaSafeWandbLogger(save_dir=name) as logger:

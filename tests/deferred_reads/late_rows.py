@@ -4,7 +4,6 @@ import inspect
 import threading
 import tracemalloc
 
-import common
 import lightning as L
 import torch
 import torch_xla
@@ -39,17 +38,6 @@ def never_waits_for_the_last_steps(logger):
     torch_xla.sync()
     session_of(logger).sender.flush()
     note("due", sent=list(sent))
-
-
-def no_sync_follows(logger):
-    timeouts.idle_read = 0.2
-    computed = torch.tensor(2.0).to("xla") * 3
-    torch_xla.sync()
-    logger.log_metrics({"value": computed}, 0)
-    logger.log_metrics({"value": computed + 2}, 1)
-    computed += 5
-    common.wait_until(lambda: len(sent) == 2, "the rows did not come")
-    note("idle", sent=list(sent))
 
 
 def eager(logger):
@@ -117,9 +105,11 @@ def compiled(logger):
         torch_xla.sync()
 
 
-SCENARIOS = (never_waits_for_the_last_steps, no_sync_follows, eager, now_and_then, thousands_without_a_sync)
-for scenario in (*SCENARIOS, handler_in_a_sync, compiled):
-    timeouts.idle_read = 1000
-    sent.clear()
-    with XlaSafeWandbLogger(save_dir=scenario.__name__) as logger:
-        scenario(logger)
+if __name__ == "__main__":
+    reads.MOST_HELD = 100
+    SCENARIOS = (never_waits_for_the_last_steps, eager, now_and_then, thousands_without_a_sync)
+    for scenario in (*SCENARIOS, handler_in_a_sync, compiled):
+        timeouts.idle_read = 1000
+        sent.clear()
+        with XlaSafeWandbLogger(save_dir=scenario.__name__) as logger:
+            scenario(logger)

@@ -67,7 +67,7 @@ class Model(common.Regression):
     def state(self):
         torch_xla.sync(wait=True)
         if self.logger:
-            reads.of_this_rank().copy_out_of_user_buffers()  # on every core, as the writer's flush does
+            reads.of_this_rank().copy_out_of_user_buffers()  # so that the epoch has all its copies
             session_of(self.logger).flush()
         torch_xla._XLAC._xla_wait_device_ops([])  # an execution is counted as it ends
         return counters(), graphs()

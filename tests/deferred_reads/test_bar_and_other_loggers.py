@@ -5,8 +5,8 @@ from harness import Job, without_times
 
 pytestmark = pytest.mark.xla
 STEPS = 2
-#: The transfers a step of the writer and of the other core. The writer has one for each graph that copies values.
-FREE = {"plain": [1, 0], "tqdm": [2, 0], "rich": [2, 0], "tqdm+csv": [3, 1], "fabric": [1, 0], "fabric+csv": [2, 1]}
+#: The transfers a step of the writer and of the other core.
+FREE = {"plain": [1, 0], "tqdm": [1, 0], "rich": [1, 0], "tqdm+csv": [1, 1], "fabric": [1, 0], "fabric+csv": [1, 1]}
 FREE["fabric-pending"] = [1, 0]
 UNDEFERRED = ["tqdm+csv-undeferred", "fabric+csv-undeferred"]
 
@@ -22,12 +22,12 @@ def counted(tmp_path_factory):
 
 
 @pytest.mark.parametrize("scenario", FREE)
-def test_no_blocking_read_the_same_training_graph_and_one_copy_for_each_reader(counted, scenario):
+def test_no_blocking_read_the_same_training_graph_and_one_copy_for_all_readers(counted, scenario):
     base = by_core(counted, "fabric-none" if scenario.startswith("fabric") else "none")[0]
     assert (base["transfers"], base["executions"], len(base["graphs"])) == (0, STEPS, STEPS)
     for note, transfers in zip(by_core(counted, scenario), FREE[scenario], strict=True):
         assert (note["blocking"], note["transfers"], note["compiles"]) == (0, transfers * STEPS, 0)
-        assert note["executions"] == STEPS * (1 + FREE[scenario][0])
+        assert note["executions"] == 2 * STEPS
         assert note["graphs"] == by_core(counted, scenario)[0]["graphs"]
         assert [graph for graph in note["graphs"] if graph in base["graphs"]] == base["graphs"] or "pending" in scenario
 
@@ -64,9 +64,9 @@ def test_another_logger_gets_the_same_calls_on_its_own_cores_thread(job, reads):
 
 
 @pytest.mark.parametrize("reads", ["prompt", "held"])
-def test_a_subclass_gets_numbers_and_its_rows_keep_their_place(job, reads):
+def test_our_rows_keep_their_place(job, reads):
     then, now = (without_times(job.run(name).history) for name in ("at-once", reads))
-    assert now == then and sum("direct" in row for row in now) == 2 and sum("float/tag" in row for row in now) == 8
+    assert now == then and sum("direct" in row for row in now) == 2 and sum("tag" in row for row in now) == 8
 
 
 @pytest.mark.parametrize("reads", ["prompt", "held"])
@@ -85,4 +85,4 @@ def test_the_bar_is_one_step_behind(job):
 
 def test_fabric_refuses_what_it_did_and_a_failure_loses_no_row(job):
     assert "does not contain a single element" in job.notes("many")[0]["error"] and job.notes("failed")
-    assert job.run("failing").series("float/tag") == [(0, 2), (1, 3), (2, 4)] and job.warnings == []
+    assert job.run("failing").series("tag") == [(0, 2), (1, 3), (2, 4)] and job.warnings == []

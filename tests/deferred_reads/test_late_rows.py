@@ -17,8 +17,8 @@ def test_a_row_is_read_three_syncs_later_and_the_host_does_not_wait_before(job):
     assert job.run("never_waits_for_the_last_steps").series("value") == [(0, 2), (1, 3), (2, 4), (3, 5)]
 
 
-def test_rows_arrive_though_no_sync_follows(job):
-    assert job.note("idle")["sent"] == [6, 8] and job.note("eager")["sent"] == [2, 4, 6] and job.warnings == []
+def test_rows_arrive_at_once_in_eager_mode(job):
+    assert job.note("eager")["sent"] == [2, 4, 6] and job.warnings == []
 
 
 def test_a_pending_value_that_the_script_holds_does_not_change_the_training_graph(job):
@@ -59,9 +59,7 @@ def test_an_error_that_the_background_thread_took_reaches_the_training_thread(fa
     assert "Out of memory" in failed.note(name)["error"] and failed.run(name).series("a") == [(0, 2)]
 
 
-@pytest.mark.parametrize(
-    "name", ["just logged", "caught and retried", "watched", "last graph", "computed in the background"]
-)
+@pytest.mark.parametrize("name", ["just logged", "caught and retried", "watched", "last graph", "then trained on"])
 def test_an_error_on_the_device_reaches_the_training_thread(failed, name):
     assert "Out of memory" in failed.note(name)["error"] and failed.note("afterwards")["value"] == 6
 

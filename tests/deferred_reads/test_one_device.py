@@ -44,12 +44,12 @@ def counts(job, name):
 
 def test_ten_metrics_cost_one_transfer_and_one_small_graph(job):
     assert counts(job, "none")[:2] == [0, 1]
-    assert counts(job, "ours") == [1, 2, 1]
+    assert counts(job, "ours") in ([1, 2, 1], [1, 2, 0])  # an earlier scenario may have compiled it
     assert counts(job, "undeferred") == [10, 1, 0]
 
 
-def test_a_watched_step_adds_a_transfer_and_an_execution_for_each_kind_and_one_compile(job):
-    assert counts(job, "watch") == [3, 4, 1]
+def test_a_watched_step_adds_an_execution_for_each_kind_and_one_compile(job):
+    assert counts(job, "watch") == [1, 4, 1]
     assert sum(key.startswith(("gradients/", "parameters/")) for key in job.run("count/watch").history[0]) == 48
 
 

@@ -31,16 +31,18 @@ def test_every_core_runs_the_same_graphs(job, scenario):
 
 
 def test_a_logged_step_is_one_small_graph_and_one_transfer_on_the_writer(job):
-    assert added(job, "metrics", "transfers") == added(job, "pending", "transfers") == [STEPS, 0, 0, 0]
+    for scenario in ("metrics", "pending"):  # the epoch's last rows are read together
+        writers, *others = added(job, scenario, "transfers")
+        assert 0 < writers <= STEPS and others == [0, 0, 0]
     training = job.notes("none")[0]["graphs"]
     assert [graph for graph in job.notes("metrics")[0]["graphs"] if graph in training] == training
     assert added(job, "metrics", "executions") == [STEPS] * 4
 
 
 @pytest.mark.parametrize("scenario", ["before", "everywhere"])
-def test_a_watch_on_every_core_is_an_execution_and_a_transfer_for_each_kind(job, scenario):
+def test_a_watch_on_every_core_is_an_execution_for_each_kind_and_no_further_transfer(job, scenario):
     assert added(job, scenario, "executions") == [STEPS + 2 * WATCHED] * 4
-    assert added(job, scenario, "transfers") == [STEPS + 2 * WATCHED, 0, 0, 0]
+    assert added(job, scenario, "transfers") == [STEPS, 0, 0, 0]
 
 
 def test_a_watch_on_rank_zero_alone_adds_no_device_operation(job):

@@ -74,7 +74,7 @@ def test_the_xla_strategies_use_rank_zero_only_for_one_write(module):
     ],
 )
 def test_we_make_the_row_that_lightning_gives_its_loggers(monkeypatch, metrics, step):
-    monkeypatch.setattr(lightning, "_may_defer", lambda loggers: True)
+    monkeypatch.setattr(lightning, "_other_loggers", lambda loggers: loggers)
     theirs, ours = common.trainer(False), common.trainer(False)
     for trainer in (theirs, ours):
         trainer.loggers = [mock.Mock()]

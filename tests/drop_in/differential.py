@@ -113,11 +113,16 @@ def _contents(run):
 
 
 def _on_disk(run):
-    """``metrics`` are the calls of ``define_metric``, which choose each chart's x-axis."""
-    found = [record.metric for record in _records(next(run.path.glob("*.wandb"))) if record.HasField("metric")]
+    """``metrics`` are the calls of ``define_metric``, which choose each chart's x-axis. ``wandb sync`` obeys
+    ``resume``.
+    """
+    records = list(_records(next(run.path.glob("*.wandb"))))
+    found = [record.metric for record in records if record.HasField("metric")]
+    resume = next(getattr(record.run, "resume", None) for record in records if record.HasField("run"))
     # wandb 0.28 also stores what a pattern has matched, in any order.
     metrics = [MessageToDict(metric) | {"Info": None} for metric in found if not metric.expanded_from_glob]
-    return {"folder": str(run.path), "disk": _files(run.path / "files", "^output.log$"), "metrics": metrics}
+    files = _files(run.path / "files", "^output.log$")
+    return {"folder": str(run.path), "disk": files, "metrics": metrics, "resume": resume}
 
 
 def _files(folder, less):

@@ -140,3 +140,9 @@ def test_another_hosts_password_is_no_key(online, here, monkeypatch):
     netrc.write_text("machine example.org\n  login user\n  password an-ordinary-phrase\n")
     XlaSafeWandbLogger(config={"text": "an-ordinary-phrase"}).finish()
     assert online.runs[0].config == {"text": "an-ordinary-phrase"}
+
+
+def test_a_pickle_keeps_the_project_and_the_entity_whatever_they_hold(here, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "a-key-like-a-team-name")
+    logger = XlaSafeWandbLogger(project="a-key-like-a-team-name", entity="a-key-like-a-team-name", eager=False)
+    assert b"<hidden>" not in pickle.dumps(logger)

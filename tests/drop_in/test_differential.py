@@ -5,7 +5,7 @@ from unittest.mock import ANY
 
 import pytest
 from differential import ABSENT, Script, compare, differences, random_script
-from harness import ROOT, STEP
+from harness import ROOT, STEP, xla
 from reports import line_of
 
 SAME = {
@@ -141,6 +141,41 @@ SAME = {
         logger.log_hyperparams({"set": {1}, "array": np.arange(2), "module": torch.nn.ReLU(), "type": Model, "f": list})
         """,
     ),
+    "a value that the config refuses": Script(
+        """
+        logger = Logger(config={"a": 1})
+        raised(logger.log_hyperparams, {"by type": {torch.float32: 1}})
+        fit(logger)
+        raised(wandb.finish)
+        logger = Logger(id="off", mode="disabled")
+        raised(logger.log_hyperparams, {"by type": {torch.float32: 1}}), raised(wandb.finish)
+        """,
+    ),
+    "a subclass that tries wandb.init again": Script(
+        """
+        init, outage = wandb.init, [ConnectionError] * 3
+        def flaky(**kwargs):
+            if outage:
+                raise outage.pop()
+            return init(**kwargs)
+        wandb.init = flaky
+        class Patient(Logger):
+            @property
+            def experiment(self):
+                while self._experiment is None:
+                    raised(lambda: setattr(self, "_experiment", wandb.run or wandb.init(**self._wandb_init)))
+                return self._experiment
+        fit(logger := Patient(name="patient"))
+        """,
+    ),
+    "a file from fabric.save": Script(
+        """
+        from lightning import Fabric
+        fabric = Fabric(accelerator="cpu", loggers=Logger())
+        fabric.log("a", 1), fabric.save("parts.pt", {"encoder": torch.nn.Linear(2, 2), "step": 3})
+        list(torch.load("parts.pt")), list(Fabric(accelerator="cpu").load("parts.pt"))
+        """,
+    ),
     "online, and resumed": Script(
         """
         logger = Logger(id="again", name="n", tags=["t"], log_model=True)
@@ -152,6 +187,61 @@ SAME = {
         logger.experiment.resumed, logger.experiment.name, logger.experiment.tags, dict(logger.experiment.config)
         """,
         online=True,
+    ),
+}
+
+#: Their runs differ as the page says, by ``failure`` or by what ``watch`` adds. All that the script sees is the same.
+SAME_TO_THE_SCRIPT = {
+    "what watch takes": Script(
+        """
+        logger, model = Logger(), torch.nn.Sequential(*(torch.nn.Linear(4, 4, bias=False) for _ in range(4)))
+        logger.watch(torch.nn.ModuleDict({"first": model[0]}), log_freq=2.5, log_graph=False)
+        logger.watch([model[1], torch.nn.ParameterList([model[2].weight])], log_freq=np.int64(2), log_graph=False)
+        logger.watch(model[3], log_freq=0, log_graph=False)
+        optimizer, seen = torch.optim.SGD(model.parameters()), []
+        for step in range(3):
+            model(torch.ones(4)).sum().backward(), optimizer.step(), logger.log_metrics({}, step)
+            seen.append(sorted(key for key in logger.experiment.summary.keys() if key.startswith("gradients/")))
+        assert list(map(len, seen)) == [1, 3, 4]
+        seen
+        """,
+    ),
+    "a step that per_core has taken": Script(
+        """
+        class Scored(Model):
+            def on_train_epoch_end(self):
+                if Logger is not WandbLogger:
+                    self.logger._session.tick()  # so that the epoch's per_core rows are in the run
+                self.logger.experiment.log({f"score{self.current_epoch}": 1}, step=self.global_step, commit=False)
+        run = (logger := Logger() if Logger is WandbLogger else Logger(per_core=True)).experiment
+        fit(logger, Scored(), max_epochs=2, limit_val_batches=0), run.log({})
+        assert run.summary["score0"] == run.summary["score1"] == 1
+        """,
+    ),
+    "on XLA: loggers that look at the Trainer, and no memory": Script(
+        """
+        import resource
+        from lightning.pytorch.loggers import CSVLogger
+        from lightning_wandb_xla.testing import emulate
+        emulate("1x1")
+        seen = []
+        class Counting:
+            def log_metrics(self, metrics, step=None):
+                seen.append((step, trainer.global_step, type(metrics["tag"]).__name__))
+                super().log_metrics(metrics, step)
+        class Mine(Counting, Logger): pass
+        class Other(Counting, CSVLogger): pass
+        for loggers in (Mine(), [Logger(), Other("csv")]):
+            trainer = common.trainer(loggers, "tpu1", limit_val_batches=0)
+            trainer.fit(Model())
+        seen
+        class Hungry(Model):
+            def training_step(self, batch, index):
+                self.large = batch[0].sum().expand(2**22, 2**22) + 1 if index == 2 else None
+                return super().training_step(batch)
+        resource.setrlimit(resource.RLIMIT_AS, (2**40, 2**40))  # whatever the machine overcommits
+        assert raised(common.trainer(Logger(), "tpu1").fit, Hungry()) == "RuntimeError"
+        """,
     ),
 }
 
@@ -231,6 +321,13 @@ LISTED = {
             "runs/0/config/cfg": ("{'a': 1, 'b': '${a}'}", {"a": 1, "b": 1}),
             "raised(lambda: pickle.loads(pickle.dumps(wandb.config)))": (ANY, None),
         },
+    ),
+    "More is accepted: bfloat16": Script(
+        """
+        logger, image = Logger(mode="disabled"), torch.ones(3, 4, 4, dtype=torch.bfloat16)
+        raised(logger.log_image, "image", [image])
+        """,
+        {'raised(logger.log_image, "image", [image])': ("TypeError", None)},
     ),
     "Several loggers": Script(
         """
@@ -413,6 +510,12 @@ def cases(names, mark=pytest.mark.slow):
 @pytest.mark.parametrize("name", cases(SAME))
 def test_a_script_sees_no_difference(tmp_path, name):
     assert compare(tmp_path, SAME[name]) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [xla(name) if "XLA" in name else name for name in SAME_TO_THE_SCRIPT])
+def test_only_the_runs_differ(tmp_path, name):
+    assert [place for place in compare(tmp_path, SAME_TO_THE_SCRIPT[name]) if not place.startswith("runs/")] == []
 
 
 @pytest.mark.parametrize("seed", [*cases(range(4)), *cases(range(4, 30), pytest.mark.release)])

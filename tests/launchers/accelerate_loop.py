@@ -26,7 +26,10 @@ def train(folder, tracker=None):
         optimizer.zero_grad()
         tag = 100.0 * step + accelerator.process_index
         tensor = loss * 0 + tag
-        accelerator.log({"tag": tag, "tensor": tensor, "gone": tensor * 2}, step=step)
+        accelerator.log({"tag": tag, "tensor": tensor, "temporary": tensor * 2}, step=step)
+    accelerator.log({"last": tensor + 1}, step=4)
+    if sys.argv[1] != "cpu":  # it depends on a collective, which the main process must not run alone
+        accelerator.log({"reduced": sys.modules["torch_xla.core.xla_model"].all_reduce("sum", tensor)}, step=5)
     note(folder, index=accelerator.process_index, type=accelerator.distributed_type.value, id=tracker.tracker.id)
     accelerator.end_training()
 

@@ -12,13 +12,11 @@ def assert_exact(job, way, cores, kind):
     assert (run.project, run.config, run.exit_code) == ("p", {"lr": 0.1}, 0)
     assert sorted((n["index"], n["type"], n["id"]) for n in job.notes(way)) == [(i, kind, run.id) for i in range(cores)]
     assert "Traceback" not in job.output
-    if kind == "XLA":  # keeping it alive would give the main process a graph of its own
-        assert (
-            run.series("gone") == []
-            and [warning.split(":")[0] for warning in job.warnings] == ["'gone' is left out"] * 2
-        )
-    else:
-        assert len(run.series("gone")) == 4 and job.warnings == []
+    assert run.series("temporary", "_step") == [(step, 2 * tag) for step, tag in common.tags(4)]
+    assert run.series("last", "_step") == [(4, 301)] and run.series("reduced") == []
+    assert run.summary.get("lost_rows") == (1 if kind == "XLA" else None)
+    left_out = [warning.split(":")[0] for warning in job.warnings if not warning.startswith("Rows that")]
+    assert left_out == ["'reduced' is left out"] * 2 * (kind == "XLA")
 
 
 def test_two_cpu_processes(tmp_path):

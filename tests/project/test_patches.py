@@ -5,13 +5,9 @@ import types
 from unittest import mock
 
 import pytest
-import wandb
 from harness import ROOT, Job
 from list_patches import table
 
-from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.client import service
-from lightning_wandb_xla.testing import read_runs
 from lightning_wandb_xla.util.log import LoggingWarning
 from lightning_wandb_xla.util.patch import Patches
 
@@ -92,13 +88,3 @@ def test_a_plain_script_gets_only_the_patches_that_serve_it(tmp_path):
 def test_the_manual_lists_every_patch():
     """``python tests/project/list_patches.py`` prints the table for it."""
     assert (ROOT / "docs/patches.rst").read_text().endswith(table())
-
-
-def test_a_missing_private_name_is_named_before_a_run_exists(here, monkeypatch):
-    monkeypatch.delattr(wandb.Run, "_console_start")
-    service.check_private_names.cache_clear()
-    with pytest.raises(
-        ImportError, match=r"wandb_run.Run._console_start, which wandb [\d.]+ does not.*0\.28\.2 to 0\.32"
-    ):
-        XlaSafeWandbLogger()
-    assert read_runs(here) == []

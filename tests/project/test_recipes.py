@@ -111,9 +111,7 @@ def test_fabric_with_fsdp2_resumes_on_two_nodes(tmp_path, server):
     losses = run.series("train/loss")
     assert [step for step, _ in losses] == [*range(6), *range(4, 8)] and losses[4:6] == losses[6:8]
     assert len(run.series("gradients_norm/0.weight")) == 5 and (run.exit_code, run.tags) == (0, [])
-    assert (
-        torch.load(tmp_path / "saved/step-00000008/meta.pt", weights_only=True)["lightning_wandb_xla"]["id"] == run.id
-    )
+    assert torch.load(tmp_path / "saved/step-00000008/meta.pt", weights_only=True).lightning_wandb_xla["id"] == run.id
 
 
 @pytest.mark.release

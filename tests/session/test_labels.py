@@ -8,7 +8,7 @@ from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.client import annotate, opening
 from lightning_wandb_xla.client.client import RunClient
 from lightning_wandb_xla.job.outcome import Cause
-from lightning_wandb_xla.testing import read_run
+from lightning_wandb_xla.testing import read_run, reader
 
 
 @pytest.fixture
@@ -84,3 +84,19 @@ def test_a_failure_keeps_what_was_edited_on_the_runs_page(online):
     (run,) = online.runs  # the server gave the old notes, as it would if the script's had yet to arrive
     assert (run.name, run.tags) == ("edited", ["kept", "added", "failed"])
     assert (run.group, run.notes) == ("moved", "the script's")
+
+
+def test_a_second_alert_of_one_title_need_not_wait_for_a_minute(here, logger):
+    for text in ("first", "second"):
+        annotate.alert(logger.experiment, "Stalled", text)
+    logger.finish()
+    records = reader._records(next(read_run(here).path.glob("*.wandb")))
+    assert [one.alert.wait_duration for one in records if one.HasField("alert")] == [1, 1]  # milliseconds
+
+
+def test_a_value_that_the_config_has_refused_does_not_keep_a_failure_from_showing(here, logger):
+    with pytest.raises(TypeError):
+        logger.log_hyperparams({"by type": {frozenset(): 1}})
+    with pytest.raises(KeyError), logger:
+        raise KeyError
+    assert "failed" in read_run(here).tags

@@ -5,7 +5,7 @@ import random
 import pytest
 from harness import STEP
 
-from lightning_wandb_xla.client.rows import History, Row, RowKind
+from lightning_wandb_xla.client.rows import MOST_WATCHED_KEYS, History, Row, RowKind
 
 
 class Wandb:
@@ -13,7 +13,16 @@ class Wandb:
 
     def __init__(self):
         self.rows, self.counter, self.lost = {}, 0, 0
-        self.history = History(self.log, lambda cause, rows: setattr(self, "lost", self.lost + rows))
+        self.has_own_rows, self.not_in_summary = False, set()
+        self.history = History(self.log, self.log_own, lambda: self.counter * self.has_own_rows, self.lose)
+
+    def lose(self, cause, rows):
+        self.lost += rows
+
+    def log_own(self, data, not_in_summary):
+        self.has_own_rows = True
+        self.not_in_summary.update(not_in_summary)
+        self.log(data, None, None)
 
     def log(self, data, step, commit):
         if step is not None and step < self.counter:
@@ -71,3 +80,35 @@ def test_our_own_rows_do_not_move_the_axis_of_a_direct_row():
     for row in (Row({STEP: 9}), Row({STEP: 7, "late": 1}, kind=RowKind.SEPARATE), Row({"direct": 1})):
         run.history.add(row)
     assert run.series("direct", STEP) == [(9, 1)]
+
+
+@pytest.mark.parametrize("commit", [None, True, False])
+def test_a_row_whose_step_ours_have_taken_gets_the_next_free_one(commit):
+    run = Wandb()
+    for step in range(10):
+        run.history.add(Row({"loss": step, STEP: step}))
+        run.history.add(Row({"core": step, STEP: step}, kind=RowKind.SEPARATE))
+    for step in (10, 11, 21, 40):
+        run.history.add(Row({"score": step}, step=step, commit=commit))
+        run.history.add(Row({"beside": step}, step=step + bool(commit), commit=False))
+    assert [value for _, value in run.series("score")] == [10, 11, 21, 40] and run.series("score")[-1] == (40, 40)
+    assert commit or run.series("beside") == run.series("score")
+
+
+def test_without_rows_of_ours_an_earlier_step_is_dropped_as_wandb_does():
+    run = Wandb()
+    for step in (5, 3):
+        run.history.add(Row({"score": step}, step=step))
+    assert run.series("score") == [(5, 5)]
+
+
+@pytest.mark.parametrize("numbered", [False, True])
+def test_more_watched_values_than_fit_get_rows_of_their_own_or_count_as_lost(numbered):
+    run, values = Wandb(), dict.fromkeys(map(str, range(2 * MOST_WATCHED_KEYS)))
+    for step in range(2):
+        run.history.add(Row(values | {STEP: step}, kind=RowKind.MERGE_INTO_NEXT))
+        run.history.add(Row({"loss": step, STEP: step}, step=step if numbered else None))
+    assert run.series("loss", STEP) == [(0, 0), (1, 1)] and max(map(len, run.rows.values())) <= MOST_WATCHED_KEYS
+    assert len(set().union(*run.rows.values()) - run.not_in_summary) <= MOST_WATCHED_KEYS
+    kept = [{key for row in run.rows.values() if row[STEP] == step for key in row} >= values.keys() for step in (0, 1)]
+    assert (kept, run.lost > 0) == ([not numbered] * 2, numbered)

@@ -1,6 +1,6 @@
 """Pickles and checkpoints: today's, and those that the ``make_format*.py`` scripts wrote with earlier releases.
 
-The second script wrote the files of release 0.3.0 too.
+The second script wrote the files of release 0.3.0 too, and ``make_fabric_file.py`` those of Fabric.
 """
 
 import gc
@@ -14,6 +14,7 @@ import torch
 import wandb
 from harness import ROOT, Job
 from internals import session_of
+from lightning import Fabric
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.session import stored
@@ -140,3 +141,11 @@ def test_an_old_name_is_found_in_a_process_that_has_not_imported_the_package(tmp
     module, _, attribute = name.rpartition(".")
     script = f"import pickle; print(pickle.loads(b'clightning_wandb_xla.{module}\\n{attribute}\\n.'))"
     assert Job(tmp_path, script, prefix=["-c"]).wait().output.startswith(("<function copy_of", "<class"))
+
+
+@pytest.mark.parametrize("name", ["release-0.3.0-fabric.pt", "release-0.4.0-fabric.pt"])
+def test_a_file_from_fabric_save_resumes_and_loads(here, name):
+    with XlaSafeWandbLogger(resume_from_checkpoint=STORED / name) as logger:
+        state = {"model": torch.nn.Linear(2, 1), "step": 0}
+        assert Fabric(accelerator="cpu", devices=1, loggers=logger).load(STORED / name, state) == {}
+        assert (logger.version, logger.name, state["step"]) == ("old", "p", 3)

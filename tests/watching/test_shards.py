@@ -91,10 +91,15 @@ def assert_like_the_whole_model(job, way, first_step):
 
 @pytest.mark.xla
 def test_xla_fsdps_padded_parts_have_the_statistics_of_a_whole_copy(tmp_path):
-    job = Job(tmp_path, "watched_xla_shards.py", "flat", layout="2x1").wait()
+    job = Job(tmp_path, "watched_xla_shards.py", "flat", "fault", layout="2x1").wait()
     assert_like_the_whole_model(job, "flat", 0)
-    counts = {(note["pid"], note["count"]) for note in job.notes("compiles") if note["step"] >= 4}
-    assert len(counts) == 2  # each process has stopped compiling
+    late = [note for note in job.notes("compiles") if note["step"] >= 4 and note["way"] == "flat"]
+    assert len({(note["pid"], note["count"]) for note in late}) == 2  # each process has stopped compiling
+    # One core cannot run its graph in two steps, and the other must not be left in that graph's collectives.
+    run, (warning,) = job.run("fault"), said(job, "fault")
+    whole = dict(job.run("flat").series("gradients_norm/0.weight"))
+    assert run.series("tag") == common.tags(7) and "a rank could not" in warning
+    assert dict(run.series("gradients_norm/0.weight")) == {step: whole[step] for step in (0, 1, 3, 5, 6)}
 
 
 @pytest.mark.xla

@@ -121,10 +121,32 @@ def test_wandbs_own_watch_and_unwatch_come_to_us(here):
     assert [step for step, _ in read_run(here).series("gradients_norm/weight")] == [0, 1]
 
 
+def test_a_container_that_only_a_copy_of_the_logger_holds(here):
+    with XlaSafeWandbLogger() as logger:
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1, bias=False))
+        logger.watch(model[1:], log_freq=1)
+        logger, model = pickle.loads(pickle.dumps((logger, model)))
+        loop(logger, model, torch.optim.SGD(model.parameters(), lr=0.1))
+    assert [step for step, _ in read_run(here).series("gradients/1.weight")] == [0, 1]
+
+
+@pytest.mark.slow
+def test_a_model_with_more_tensors_than_fit_in_a_row_or_the_summary(online):
+    model = nn.ParameterList(torch.randn(7000, 64).unbind())
+    with XlaSafeWandbLogger() as logger:
+        logger.watch(model, "parameters", 1, log_graph=False)
+        torch.optim.SGD(model.parameters()).step()
+        logger.log_metrics({"loss": 0.5}, 3)
+        logger.experiment.summary["score"] = 0.9
+    (run,) = online.runs
+    assert run.series("loss") == [(3, 0.5)] and (run.summary["score"], run.summary["loss"]) == (0.9, 0.5)
+    assert [row[STEP] for row in run.history for key in row if key.startswith("parameters/")] == [3] * 7000
+
+
 @pytest.mark.parametrize("how", ["unwatch", "finish", "drop the model"])
 def test_the_optimizers_hooks_go_with_the_last_watch(here, how):
     hooks, logger = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks, XlaSafeWandbLogger()
-    logger.watch(model := nn.Linear(4, 1), log_freq=1)
+    logger.watch(model := nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)), log_freq=1)
     loop(logger, model, torch.optim.SGD(model.parameters(), lr=0.1))
     assert hooks
     if how == "drop the model":

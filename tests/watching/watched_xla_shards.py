@@ -14,12 +14,22 @@ from torch import nn
 from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
 
 from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.watch import histogram_xla
 
+BOUNDS, SUMS = histogram_xla._BOUNDS, histogram_xla._SUMS
 SETTINGS = {"rows": {"shard_param_on_dim_0": True}, "joined": {"flatten_parameters": True}}
 torch.manual_seed(0)
 MODEL = nn.Sequential(nn.Linear(4, 67), nn.Linear(67, 1))
 with torch.no_grad():  # away from zero, so that padding would show
     MODEL[0].weight += 2
+
+
+def fail_to_trace(*tensors, layouts):
+    raise MemoryError
+
+
+def fail_to_compile(*tensors, layouts):
+    return torch_xla._XLAC._xla_custom_call(tensors[1:2], "out_of_hbm", [[1]], [torch.int32], False, "", 1, {})
 
 
 def step_of(model, optimizer, backward, x):
@@ -41,6 +51,9 @@ def train(fabric, way):
             fabric.logger.watch(model, "gradients", 2)
         if (way, fabric.global_rank, step) == ("changed", 0, 3):
             fabric.logger.experiment.unwatch(model)
+        if (way, fabric.global_rank) == ("fault", 1):
+            histogram_xla._BOUNDS = fail_to_trace if step == 3 else BOUNDS
+            histogram_xla._SUMS = fail_to_compile if step == 5 else SUMS
         x = common.X[fabric.global_rank :: fabric.world_size].to(fabric.device)
         fabric.log("tag", step_of(model, optimizer, fabric.backward, x) * 0 + 100 * step, step)
         note("compiles", way=way, step=step, count=torch_xla._XLAC._xla_counter_value("UncachedCompile"))
