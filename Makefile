@@ -29,7 +29,8 @@ $(VENV)/installed-for-demo: setup.cfg
 demo: $(VENV)/installed-for-demo
 	rm -rf build/demo && mkdir -p build/demo
 	cd build/demo && $(BIN)/python -m lightning_wandb_xla emulate --layout v3-8 ../../examples/train.py
-	$(BIN)/python examples/show_run.py build/demo --picture build/demo/demo.png
+	$(BIN)/lightning-wandb-xla show build/demo
+	$(BIN)/python examples/plot_run.py build/demo build/demo/demo.png
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -30,7 +30,7 @@ FAULTS = {
     "nan": "core 1 gets a bad batch",
     "seeds": "each core starts from other weights",
     "unreduced": "the gradients are not reduced",
-    "torchmetrics": "a metric sees one core's data",
+    "torchmetrics": "a metric that is computed by hand sees one core's data",
 }
 
 
@@ -79,7 +79,11 @@ class Model(L.LightningModule):
         loss = self.linear(batch).square().mean()
         if self.fault == "torchmetrics":
             self.mean.update(loss)
-        self.log("val_loss", self.mean if self.fault == "torchmetrics" else loss)
+        self.log("val_loss", loss, sync_dist=True)
+
+    def on_validation_epoch_end(self):
+        if self.fault == "torchmetrics":
+            self.log("mean", self.mean.compute(), sync_dist=True)
 
     def batches(self, has_new_shapes):
         count = 16 - (self.fault == "uneven" and self.global_rank == 1)

@@ -8,16 +8,17 @@ from types import ModuleType
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from lightning_wandb_xla.callback import WandbSaveConfigCallback, XlaRankCallback
+    from lightning_wandb_xla.drop_in import install
     from lightning_wandb_xla.logger import XlaSafeWandbLogger
 
-__version__ = "0.3.0"
-__all__ = ["WandbSaveConfigCallback", "XlaRankCallback", "XlaSafeWandbLogger"]
+__version__ = "0.4.0"
+__all__ = ["WandbSaveConfigCallback", "XlaRankCallback", "XlaSafeWandbLogger", "install"]
 
 
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = ".logger" if name.endswith("Logger") else ".callback"
+    module = {"XlaSafeWandbLogger": ".logger", "install": ".drop_in"}.get(name, ".callback")
     return getattr(import_module(module, __name__), name)
 
 

@@ -3,6 +3,8 @@
 from importlib import import_module
 
 _wanted = False
+#: What ``install`` has been given, for each logger's constructor.
+default_arguments: dict[str, object] = {}
 
 
 def turn_on() -> None:

@@ -50,9 +50,10 @@ class XlaSafeWandbTracker(SessionHolder, GeneralTracker):
         *,
         eager: bool = True,
         stall_timeout: float | None = None,
-        health: bool = False,
+        health: bool | list[str] = False,
         **kwargs: object,
     ) -> None:
+        health = options.as_health(health)
         options.validate(eager=eager, stall_timeout=stall_timeout, health=health)
         own = LoggerOptions(axis=False, stall_timeout=stall_timeout, health=health)
         init = arguments.validate({"project": project, **kwargs})

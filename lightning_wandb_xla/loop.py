@@ -152,11 +152,13 @@ def _forget_parents_listeners() -> None:
 # Batches, backward passes and syncs
 
 
-def tell(method: str, *args: object) -> None:
-    """Call a method of each listener that follows the calling thread's loop."""
-    for listener, thread in _listeners.copy().items():
-        if listener.follows_loop and thread == threading.get_ident():
-            getattr(listener, method)(*args)
+def tell(method: str, *args: object) -> bool:
+    """Call a method of each listener that follows the calling thread's loop and has it. Return whether any has."""
+    listeners = [one for one, thread in _listeners.copy().items() if thread == threading.get_ident()]
+    listeners = [one for one in listeners if one.follows_loop and hasattr(one, method)]
+    for listener in listeners:
+        getattr(listener, method)(*args)
+    return bool(listeners)
 
 
 @patches.wrap("torch.utils.data.dataloader", ":_BaseDataLoaderIter.__next__", why=_UNTIMED)

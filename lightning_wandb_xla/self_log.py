@@ -1,24 +1,18 @@
 """Keeps what Lightning forgets of a call of ``self.log``: each rank's own part in a synced value, and the user's line.
 
-``per_core`` and ``health`` need both.
+``per_core``, ``health`` and the checks of logged numbers need them.
 """
 
-import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any
 
 from torch import Tensor
 
+from lightning_wandb_xla.session.stage import this_thread
 from lightning_wandb_xla.util import frames
 from lightning_wandb_xla.util.patch import TRAINERS, Patches
 
-if TYPE_CHECKING:
-    from lightning.pytorch import Trainer
-    from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
-
 patches = Patches()
-#: Where ``self.log`` was first given each name.
-_lines: dict[str, str | None] = {}
 
 
 @patches.wrap(
@@ -26,32 +20,31 @@ _lines: dict[str, str | None] = {}
     "trainer.connectors.logger_connector.result:_ResultCollection.update_metrics",
     why="Lightning keeps only a metric's synced value, and neither each rank's own nor the line that logged it.",
 )
-def _update_metrics(
-    original: Callable[..., None], results: "_ResultCollection", key: str, value: Tensor, *args: object
-) -> None:
+def _update_metrics(original: Callable[..., None], results: Any, key: str, value: Tensor, *args: object) -> None:
     original(results, key, value, *args)
     metric = results[key]
-    if metric.meta.name not in _lines:
-        _lines[metric.meta.name] = frames.own_place(frames.stack_of(sys._getframe()))
+    if not hasattr(metric, "_line"):
+        metric._line = frames.place(frames.here())
     if metric.is_tensor and metric.meta.on_step and metric.meta.sync.should:
         metric._unsynced = value
 
 
-def line_that_logs(key: object) -> str | None:
-    """Return the line of the ``self.log`` behind a row's key, to which Lightning may have added."""
-    names = [name for name in list(_lines) if name in str(key)]
-    return _lines.get(max(names, key=len, default=""))
+def lines_of(trainer: Any) -> dict[str, str]:
+    """Return the line of each ``self.log`` in the loop that the Trainer is running, by its key."""
+    results = (trainer and trainer._results) or {}
+    return {metric.meta.name: metric._line for metric in results.values() if hasattr(metric, "_line")}
 
 
-def unsynced_values(trainer: "Trainer") -> dict[str, Tensor]:
+def unsynced_values() -> dict[str, Tensor]:
     """Return this rank's own part in each metric that the Trainer is logging with ``sync_dist=True``."""
-    results, found = trainer._results, {}
+    trainer = this_thread.trainer
+    results, found = trainer and trainer._results, {}
     if not results:
         return {}
     on_step = trainer._logger_connector._first_loop_iter is not None
-    for _, metric in results.valid_items():
+    for metric in results.values():  # of every loader, since the epoch's row has them all
         meta = metric.meta
-        if not (metric.is_tensor and meta.sync.should and meta.logger):
+        if metric.has_reset or not (metric.is_tensor and meta.sync.should and meta.logger):
             continue
         name = results._forked_name(metric, on_step)[1]
         if on_step and hasattr(metric, "_unsynced"):

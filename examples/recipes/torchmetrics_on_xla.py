@@ -1,4 +1,4 @@
-"""A torchmetrics object that sees every core's data. With no TPU and no account:
+"""torchmetrics objects that see every core's data. With no TPU and no account:
 
 WANDB_MODE=offline python -m lightning_wandb_xla emulate --layout 2x2 torchmetrics_on_xla.py
 """
@@ -19,22 +19,28 @@ def gather(state, group=None):
     return list(states)
 
 
-class Classifier(L.LightningModule):
-    def __init__(self):
-        super().__init__()
-        # To validate the arguments would read them from the device in each step.
-        self.accuracy = BinaryAccuracy(dist_sync_fn=gather, distributed_available_fn=always, validate_args=False)
-
-    def validation_step(self, labels):
-        self.accuracy.update(torch.ones_like(labels), labels)
-        self.log("val/accuracy", self.accuracy)
-
-
 def always():
     return True
 
 
+class Classifier(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        # To validate the arguments would read them from the device in each step.
+        self.logged = BinaryAccuracy(validate_args=False)
+        self.by_hand = BinaryAccuracy(dist_sync_fn=gather, distributed_available_fn=always, validate_args=False)
+
+    def validation_step(self, labels):
+        self.logged.update(torch.ones_like(labels), labels)
+        self.by_hand.update(torch.ones_like(labels), labels)
+        self.log("val/accuracy", self.logged)  # the logger syncs it
+
+    def on_validation_epoch_end(self):
+        self.log("val/error", 1 - self.by_hand.compute())  # every core must call it
+        self.by_hand.reset()
+
+
 if __name__ == "__main__":
-    labels = torch.tensor([1, 0, 0, 0] * 8)  # a quarter of the answers are right, and on four cores all are core 0's
+    labels = torch.tensor([1, 0, 0, 0] * 32)  # a quarter of the answers are right, and on four cores all are core 0's
     trainer = L.Trainer(accelerator="tpu", logger=XlaSafeWandbLogger(project="recipes"))
     trainer.validate(Classifier(), torch.utils.data.DataLoader(labels, batch_size=2))

@@ -76,10 +76,14 @@ class RankMixin:
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         trainer_hooks.follow_watches(trainer)  # for a model that a `setup` hook has begun to watch
-        self.on_validation_end(trainer, pl_module)
+
+    def on_validation_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        _tell_loop("on_pause")
 
     def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         _tell_loop("on_resume", trainer.global_step)
+
+    on_train_epoch_end, on_train_epoch_start = on_validation_start, on_validation_end
 
     def on_validation_batch_end(self, *args: object, **kwargs: object) -> None:
         """Count the batch as progress, even if it came from no ``DataLoader``."""

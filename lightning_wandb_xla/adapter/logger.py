@@ -44,11 +44,11 @@ _NAMED = ("entity", "group", "job_type", "tags", "notes", "mode")
 
 
 def _keeping_none(init: F) -> F:
-    """Keep an argument that was given as None in ``_wandb_init``, as the stock logger does."""
+    """Add the arguments of ``install``. Keep one that is None in ``_wandb_init``, as the stock logger does."""
 
     @functools.wraps(init)
     def call(logger: "LoggerMixin", *args: object, **kwargs: object) -> None:
-        init(logger, *args, **kwargs)
+        init(logger, *args, **(_factories.default_arguments | kwargs))
         for name in kwargs.keys() & _NAMED:
             logger._wandb_init.setdefault(name, None)
 
@@ -127,7 +127,7 @@ class LoggerMixin(SessionHolder, _Stock):
         watch_log_freq: int = 100,
         resume_from_checkpoint: str | Path | None = None,
         stall_timeout: float | None = None,
-        health: bool = False,
+        health: bool | list[str] = False,
         **kwargs: Any,
     ) -> None:
         """Log one exact Weights & Biases run from any number of cores.
@@ -161,8 +161,10 @@ class LoggerMixin(SessionHolder, _Stock):
             resume_from_checkpoint: A checkpoint file or folder, whose run is continued if it exists yet.
             stall_timeout: When no step has ended for this many seconds, report which core holds the job up.
             health: Log where a step's time goes, name the lines that slow or spoil it, and keep each core's output.
+                A list does the same, and ignores the findings at these places, each ``PATH`` or ``PATH:LINE``.
             **kwargs: Passed to ``wandb.init``.
         """
+        health = options.as_health(health)
         options.validate(
             eager=eager,
             per_core=per_core,
@@ -188,6 +190,7 @@ class LoggerMixin(SessionHolder, _Stock):
         given = {**{name: value for name, value in given.items() if value is not None}, **kwargs}
         if resume_from_checkpoint is not None:
             given |= resume.named_by(resume_from_checkpoint, arguments.validate(given))
+        self._watch_model, self._watch_log_freq = watch_model, watch_log_freq
         super().__init__(
             name=name,  # type: ignore[arg-type]
             save_dir=save_dir and os.path.expanduser(save_dir),  # type: ignore[arg-type]
@@ -201,7 +204,6 @@ class LoggerMixin(SessionHolder, _Stock):
             **given,
         )
         self._project = str(self._project)  # Lightning makes a path of it
-        self._watch_model, self._watch_log_freq = watch_model, watch_log_freq
         own = LoggerOptions(
             per_core, defer_metrics, stall_timeout=stall_timeout, health=health, log_model=bool(log_model)
         )

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -24,14 +23,6 @@ if TYPE_CHECKING:
     from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 
 patches, _slurm_patches = Patches(), Patches()
-
-
-class _Thread(threading.local):
-    #: The Trainer whose stage this rank is running.
-    trainer: "Trainer | None" = None
-
-
-_thread = _Thread()
 
 # What Fabric shares
 
@@ -55,9 +46,11 @@ def launch(candidates: Iterable[object], strategy: Any, trains: bool) -> context
 @contextlib.contextmanager
 def as_rank(sessions: list[Session], trainer: "Trainer | None" = None) -> Iterator[None]:
     """Wrap one rank's part of a stage."""
-    outer, _thread.trainer = _thread.trainer, trainer
-    with stage.as_rank(sessions), contextlib.ExitStack() as stack:
-        stack.callback(setattr, _thread, "trainer", outer)
+    with stage.as_rank(sessions, trainer), contextlib.ExitStack() as stack:
+        if trainer and trainer.state.fn != "fit":
+            from lightning_wandb_xla.numbers import steps
+
+            stack.enter_context(steps.at_checkpoints_step(trainer))
         if xla.is_running():
             from lightning_wandb_xla.xla import lightning
 
@@ -68,7 +61,14 @@ def as_rank(sessions: list[Session], trainer: "Trainer | None" = None) -> Iterat
 def join_as_rank(sessions: list[Session], strategy: object) -> None:
     bind_thread()
     defer_reads(sessions)
-    join(sessions, strategy_rank(strategy))
+    rank = strategy_rank(strategy)
+    join(sessions, rank)
+    if rank.world_size != 1 and xla.is_running():
+        from lightning_wandb_xla import self_log
+        from lightning_wandb_xla.numbers import checks
+
+        for patches in (checks.xla_patches, self_log.patches):
+            patches.apply_while_alive(sessions[0])
 
 
 def bind_thread() -> None:
@@ -94,9 +94,21 @@ def own_values(metrics: Mapping[str, object]) -> dict[str, object]:
     """Return this rank's own part in those of the metrics that the Trainer has synced."""
     from lightning_wandb_xla import self_log
 
-    if _thread.trainer is None:
-        return {}
-    return {name: value for name, value in self_log.unsynced_values(_thread.trainer).items() if name in metrics}
+    return {name: value for name, value in self_log.unsynced_values().items() if name in metrics}
+
+
+def _correct_numbers(trainer: "Trainer", session: Session) -> None:
+    if trainer.strategy.root_device.type == "xla":
+        from lightning_wandb_xla.numbers import means, objects
+
+        if means.is_rounded():
+            means.xla_patches.apply_while_alive(session)
+        if trainer.world_size > 1 and not xla.is_spmd():
+            objects.patches.apply_while_alive(session)
+    elif trainer.world_size > 1:
+        from lightning_wandb_xla.numbers import means
+
+        means.correct_counts(session)
 
 
 def follow_watches(trainer: "Trainer") -> None:
@@ -139,6 +151,7 @@ def _prepare_data(original: Callable[..., None], connector: "_DataConnector") ->
     sessions = sessions_of(trainer.loggers)
     if sessions:
         join_as_rank(sessions, trainer.strategy)
+        _correct_numbers(trainer, sessions[0])
         if xla.is_running():
             from lightning_wandb_xla.xla import lightning
 
@@ -146,7 +159,7 @@ def _prepare_data(original: Callable[..., None], connector: "_DataConnector") ->
     for session in sessions:
         if "SLURM_JOB_ID" in os.environ:
             _slurm_patches.apply_while_alive(session)
-        if session.options.needs_each_rank:
+        if session.options.per_core:
             from lightning_wandb_xla import self_log
 
             self_log.patches.apply_while_alive(session)

@@ -1,18 +1,20 @@
 """Private names of wandb's process-wide state: its settings, its login and its service."""
 
 import contextlib
+import functools
 import os
+import pkgutil
 import socket
 import subprocess
 import sys
 import threading
 import weakref
 from collections.abc import Iterator
+from importlib import metadata
 from typing import Any
 
 import wandb
 
-from lightning_wandb_xla.client import names
 from lightning_wandb_xla.util.threads import never_freed
 
 #: wandb's internals, which have no types that we could rely on.
@@ -48,7 +50,7 @@ def outside_the_sweep() -> Iterator[None]:
 
 def login(host: str | None, key: str | None) -> None:
     """Find a key or ask for one, as ``wandb.init`` does. ``wandb.login()`` does nothing after an offline run."""
-    names.require("a login")
+    require_names("a login")
     sdk.wandb_login._login(host=host, key=key, update_api_key=key is None, _silent=True)
 
 
@@ -84,7 +86,7 @@ def start() -> str | None:
 def connect(wanted: str) -> None:
     """Have wandb use this service from now on. Raises ``ConnectionError`` at once where wandb would take 10 s."""
     if connection() is None:
-        names.require("workers")
+        require_names("workers")
         token = sdk.lib.service.service_token.UnixServiceToken.from_env_string(wanted)
         if token is not None:  # else it is a TCP service, and connecting will tell
             with socket.socket(socket.AF_UNIX) as probe:
@@ -168,3 +170,65 @@ def script_exit_code() -> int:
 def forget_exit_code() -> None:
     if script_exit_code():
         sys.exit.__self__.exit_code = 0  # type: ignore[attr-defined]
+
+
+# The private names that we cannot do without. They are checked as a job is set up, and not in mid-run.
+
+TESTED = "0.28.2 to 0.32"
+#: For each set-up, the modules and classes below ``wandb.sdk`` and their names. An instance's attribute counts too.
+NAMES = {
+    "every job": {
+        "wandb_run:Run": """
+            _finish _console_start _console_stop _serialize_custom_charts _unregister_telemetry_import_hooks
+            _config_callback _settings _config _interface _local_step _is_finished _out_redir _err_redir
+        """,
+        "wandb_config:Config": """
+            _update _set_callback _set_artifact_callback merge_locked _sanitize_dict _items _locked
+        """,
+        "wandb_settings:Settings": "_offline",
+        "wandb_helper": "parse_config",
+        "wandb_setup": "singleton _singleton",
+        "wandb_setup:_WandbSetup": "ensure_service _settings _settings_environ _connection _active_runs",
+        "data_types.utils": "history_dict_to_json",
+        "interface.interface_sock:InterfaceSock": """
+            _publish _deliver deliver_request_run_status deliver_poll_exit _make_run _publish_run
+        """,
+        "lib.module": "set_global unset_globals",
+        "lib.service.service_connection:ServiceConnection": "inform_finish _proc _cleanup _finalizer",
+        "lib.service.service_finalizer:ServiceFinalizer": "_queue",
+        "lib.service.service_process:ServiceProcess": "_process",
+        "lib.service.service_token:ServiceToken": "_as_env_string",
+    },
+    "workers": {
+        "wandb_init": "_attach",
+        "wandb_run:Run": "_console_raw_callback",
+        "wandb_setup": "_singleton_lock",
+        "lib.console_capture": "_module_rlock _is_writing _stdout_callbacks _stderr_callbacks",
+        "lib.import_hooks": "_post_import_hooks_lock unregister_all_post_import_hooks",
+        "lib.service.service_token:UnixServiceToken": "from_env_string _path",
+    },
+    "a login": {"wandb_login": "_login"},
+    "a sweep": {"lib.config_util": "dict_from_config_file"},
+}
+
+
+@functools.cache
+def require_names(setup: str) -> None:
+    """Raise an ``ImportError`` for the first name that this set-up needs and wandb does not have."""
+    for path, names in NAMES[setup].items():
+        for name in names.split():
+            if not _has(f"wandb.sdk.{path}", name):
+                raise ImportError(
+                    f"For {setup}, lightning_wandb_xla needs {name} of wandb.sdk.{path}, which wandb"
+                    f" {metadata.version('wandb')} does not have. It is tested with wandb {TESTED}. Install one of"
+                    " those, or upgrade lightning_wandb_xla."
+                )
+
+
+def _has(path: str, name: str) -> bool:
+    try:
+        owner = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return False
+    methods = vars(owner).values() if isinstance(owner, type) else ()
+    return hasattr(owner, name) or any(name in one.__code__.co_names for one in methods if hasattr(one, "__code__"))

@@ -7,13 +7,12 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from lightning_wandb_xla.health.findings import READ, Cost, Finding
 from lightning_wandb_xla.health.trace import Call
 from lightning_wandb_xla.util import frames
 from lightning_wandb_xla.util.frames import Stack
 from lightning_wandb_xla.xla import counters
 
-#: The most lines that are named for reads. One cause, such as a metric's checks, tends to have many.
-MOST_READS = 5
 _INDEXING = ("__getitem__", "__setitem__", "narrow", "select")
 _SHAPES = "Pad each batch to one of a few fixed shapes, and use torch.where in place of a boolean mask."
 READ_LESS = "Keep the value on the device: log the tensor itself, branch with torch.where, or read it less often."
@@ -29,8 +28,6 @@ _LIGHTNINGS_READS = {
 
 #: A call's stack and name, which are the same in each step.
 Site = tuple[Stack, str]
-#: What a trace shows: a text for each cause. The cause tells one finding from another.
-Findings = dict[str, str]
 
 
 class Step(NamedTuple):
@@ -111,19 +108,23 @@ def _changed_count(before: list[Call], after: list[Call]) -> str | None:
 # Reads
 
 
-def reads(steps: list[Step], loop: str) -> Findings:
-    """Return a finding for each of the user's lines that reads a tensor in most steps."""
+def reads(steps: list[Step], loop: str) -> list[Finding]:
+    """Return a finding for each line, of the user's or of a library's, that reads a tensor in most steps."""
     named = _in_most(steps, lambda call: call.is_read)
-    found: Findings = {}
+    by_place: dict[str, list[Site]] = collections.defaultdict(list)
     # An operation may read inside. That is the second choice, since the counter is also the sibling thread's.
-    for stack, name in named or _in_most(steps, lambda call: counters.ITEM in call.counted):
-        if len(found) < MOST_READS and not _is_prediction_result(stack):
-            how, cure = _how_and_cure(stack, name)
-            found.setdefault(
-                f"read {frames.place(stack)}",
-                f"{frames.place_with_library(stack)} reads a tensor in most steps of {loop} ({how}). The host waits for"
-                f" the device there, and cannot prepare the next step. {cure}",
-            )
+    for site in named or _in_most(steps, lambda call: counters.ITEM in call.counted):
+        if not _is_prediction_result(site[0]):
+            by_place[frames.place_with_library(site[0])].append(site)
+    found = []
+    for place, sites in by_place.items():
+        how, cure = _how_and_cure(*sites[0])
+        count = max(sum(len(step.calls.get(site, ())) for site in sites) for step in steps)
+        text = (
+            f"{place} reads a tensor in most steps of {loop} ({how}, {count} a step). The host waits for the device"
+            f" there, and cannot prepare the next step. {cure}"
+        )
+        found.append(Finding(f"{READ} {place}", text, Cost.READS, count))
     return found
 
 

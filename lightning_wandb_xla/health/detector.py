@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from lightning_wandb_xla import loop
 from lightning_wandb_xla.health import causes
 from lightning_wandb_xla.health.causes import Step
+from lightning_wandb_xla.health.findings import Cost, Finding
 from lightning_wandb_xla.health.trace import Trace
 from lightning_wandb_xla.util import frames
 from lightning_wandb_xla.util.log import process_warnings
@@ -22,6 +23,9 @@ from lightning_wandb_xla.xla import api, counters
 #: Every job compiles in its first steps, and in a few later ones: a smaller last batch, a watched step, a checkpoint.
 WARM_UP, MOST_COMPILING_STEPS = 5, 6
 TRACED_STEPS, MOST_TRACES = 3, 2
+#: A job that pads to a few lengths compiles each once. It keeps recompiling only if it does in so many steps, or ends
+#: while it still does in this share of them.
+_NO_LEVELLING_OFF, _NEARLY_ALL = 20, 0.9
 #: To count reads is slow, so it is done in the first few of every so many steps.
 _COUNTED, _COUNTING_PERIOD = 16, 256
 #: A loop reads in most steps if it has in so many of so many.
@@ -38,17 +42,20 @@ class Counts(NamedTuple):
     graphs: int
     fallbacks: collections.Counter[str]
     reads: int | None
+    compile_seconds: float = 0
 
     @classmethod
     def now(cls, with_reads: bool) -> "Counts":
         reads = counters.reads() if with_reads else None
-        return cls(counters.compiles(), counters.graphs(), collections.Counter(counters.fallbacks()), reads)
+        compiles, fallbacks = counters.compiles(), collections.Counter(counters.fallbacks())
+        return cls(compiles, counters.graphs(), fallbacks, reads, counters.compile_seconds(compiles))
 
     def since(self, old: "Counts") -> "Counts":
         fallbacks, reads = self.fallbacks - old.fallbacks, None
         if self.reads is not None and old.reads is not None:
             reads = max(0, self.reads - old.reads - fallbacks.total())
-        return Counts(self.compiles - old.compiles, self.graphs - old.graphs, fallbacks, reads)
+        seconds = self.compile_seconds - old.compile_seconds
+        return Counts(self.compiles - old.compiles, self.graphs - old.graphs, fallbacks, reads, seconds)
 
 
 def has_compiled() -> bool:
@@ -57,9 +64,13 @@ def has_compiled() -> bool:
 
 
 class ProblemDetector:
-    """The problems of one loop, training or evaluation. ``find(cause, text)`` gets each finding."""
+    """The problems of one loop, training or evaluation. ``find`` gets each finding."""
 
-    def __init__(self, loop: str, find: Callable[[str, str], None]) -> None:
+    #: Why the loop recompiles, until it is known whether that levels off.
+    _recompile_cause = ""
+    _compile_seconds = 0.0
+
+    def __init__(self, loop: str, find: Callable[[Finding], None]) -> None:
         self._loop, self._find = loop, find
         self.steps = 0
         #: The problems that wait for a trace: recompiles, reads, and the names of operations that fall back.
@@ -77,16 +88,18 @@ class ProblemDetector:
     def add_traced(self, step: Step) -> None:
         self._traced.append(step)
         if len(self._traced) == TRACED_STEPS:
-            self.conclude()
+            self._conclude()
 
     def add_counts(self, counts: Counts) -> None:
         self.steps += 1
         if self.steps == 1:  # it may have the model's set-up in it
             return
-        if counts.compiles and self.steps > WARM_UP and self._traces[_RECOMPILES] < MOST_TRACES:
+        if counts.compiles and self.steps > WARM_UP:
             self._compiling_steps.append(str(self.steps - 1))
+            self._compile_seconds += counts.compile_seconds
             if len(self._compiling_steps) % MOST_COMPILING_STEPS == 0:
                 self._suspect(_RECOMPILES)
+            self._report_recompiles(_NO_LEVELLING_OFF)
         if counts.reads is not None:
             self._recent_reads.append(counts.reads > 0)
             if sum(self._recent_reads) >= _READING:
@@ -105,7 +118,18 @@ class ProblemDetector:
         self.suspected.add(problem)
         self._traced.clear()
 
-    def conclude(self) -> None:
+    def stop(self) -> None:
+        self._conclude()
+        self._report_recompiles(min(_NO_LEVELLING_OFF, _NEARLY_ALL * (self.steps - WARM_UP)))
+
+    def _report_recompiles(self, fewest: float) -> None:
+        count, seconds = len(self._compiling_steps), self._compile_seconds
+        if self._recompile_cause and count >= fewest:
+            text = f"XLA keeps recompiling in {self._loop} ({seconds:.1f} s in {count} steps): {self._recompile_cause}"
+            self._recompile_cause = ""
+            self._find(Finding(f"{_RECOMPILES} {self._loop}", text, Cost.SECONDS, seconds))
+
+    def _conclude(self) -> None:
         """Say what the traced steps show, however few they are."""
         problems, steps = sorted(self.suspected), self._traced
         self.suspected, self._traced = set(), []
@@ -118,31 +142,31 @@ class ProblemDetector:
 
     def _explain(self, problem: str, steps: list[Step], why_no_line: str = "") -> None:
         """Give the findings that name a line of these steps, or with ``why_no_line``, one that names none."""
-        found = {}
+        found, cause = [], None
         if problem == _READS:
             found = causes.reads(steps, self._loop)
             if why_no_line:
-                found[f"{problem} {self._loop}"] = (
-                    f"Something reads a tensor in most steps of {self._loop}. {why_no_line}{causes.READ_LESS}"
-                )
+                text = f"Something reads a tensor in most steps of {self._loop}. {why_no_line}{causes.READ_LESS}"
+                found = [Finding(f"{problem} {self._loop}", text, Cost.READS)]
         elif problem == _RECOMPILES:
             cause = causes.recompile(steps)
             if why_no_line:
                 numbers = ", ".join(self._compiling_steps)
                 cause = f"it did at steps {numbers}. {why_no_line}Look for a changing shape or index."
-            if cause:
-                found[f"{problem} {self._loop}"] = f"XLA keeps recompiling in {self._loop}: {cause}"
+            self._recompile_cause = cause or ""
         else:
             line = causes.fallback(steps, problem)
             if line or why_no_line:
-                found[problem] = (
+                text = (
                     f"{line}{problem} falls back to the CPU, since XLA has no form of it. Each call waits for the"
                     f" device and copies its tensors there and back. {why_no_line}Use an operation whose result has"
                     " a fixed shape, or move it out of the step."
                 )
-        for cause, text in found.items():
+                found = [Finding(problem, text, Cost.READS)]
+        if found or cause:
             self._traces[problem] = MOST_TRACES + 1
-            self._find(cause, text)
+        for finding in found:
+            self._find(finding)
 
 
 class StepExaminer(loop.LoopListener):
@@ -155,13 +179,17 @@ class StepExaminer(loop.LoopListener):
 
     follows_loop = True
 
-    def __init__(self, find: Callable[[str, str], None]) -> None:
+    def __init__(self, find: Callable[[Finding], None]) -> None:
         self.training, self.evaluation = ProblemDetector("training", find), ProblemDetector("evaluation", find)
         self._trace: Trace | None = None
         self._traced: ProblemDetector | None = None
         self._at_step = self._at_batch = Counts.now(with_reads=False)
         self._has_synced = False
         self.on_backward()
+
+    @property
+    def has_used_device(self) -> bool:
+        return self._at_step.graphs > 0 or api.is_eager()
 
     def on_backward(self) -> None:
         # What has given a batch since the last backward pass.
@@ -201,7 +229,7 @@ class StepExaminer(loop.LoopListener):
                 return
         calls = self._trace and self._trace.stop()
         if calls and self._traced is detector:
-            ends_at = frames.place(frames.stack_of(sys._getframe()))
+            ends_at = frames.place(frames.here())
             detector.add_traced(Step(calls, self._has_synced or api.is_eager(), counts.compiles > 0, ends_at))
         detector.add_counts(counts)
         self._at_step, self._has_synced, self._traced = now, False, detector
@@ -211,8 +239,8 @@ class StepExaminer(loop.LoopListener):
         loop.forget(self)
         if self._trace:
             self._trace.stop()
-        self.training.conclude()
-        self.evaluation.conclude()
+        self.training.stop()
+        self.evaluation.stop()
 
 
 def _line_that_syncs() -> tuple[object, int] | None:

@@ -24,6 +24,7 @@ class StepMetrics(loop.StepTimer):
     _compiles = _fallbacks = _reads = 0
     #: Two sums since the last row, and a time by ``time.monotonic``.
     _new_fallbacks = _new_data_wait = _next_slow_reading = 0.0
+    _reads_before_pause: float | None = None
 
     def __init__(self, job: Job, rank: Rank) -> None:
         self._job, self._rank = job, rank
@@ -38,7 +39,13 @@ class StepMetrics(loop.StepTimer):
         self._count_fallbacks()
         self._count_reads()
 
+    def on_pause(self) -> None:
+        """Count the steps' reads now, since those of validation or of an epoch's end are about to follow."""
+        if self._reads_before_pause is None:
+            self._reads_before_pause = self._count_reads()
+
     def after_step(self, optimizer: Optimizer) -> None:
+        self._reads_before_pause = None
         self.steps += 1
         self._new_data_wait += self.data_wait
         if self.began_at:
@@ -80,7 +87,8 @@ class StepMetrics(loop.StepTimer):
         self._new_fallbacks = self._new_data_wait = 0
         start = time.monotonic()
         if start >= self._next_slow_reading or self.steps <= _FIRST_STEPS:
-            values.update(self._slowest_rank(), blocking_reads=self._count_reads())
+            reads = self._count_reads() if self._reads_before_pause is None else self._reads_before_pause
+            values.update(self._slowest_rank(), blocking_reads=reads)
             self._next_slow_reading = start + _SLOW_READINGS_FACTOR * (time.monotonic() - start)
         return {f"health/{name}": value for name, value in values.items() if value is not None}
 

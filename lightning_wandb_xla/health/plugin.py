@@ -1,8 +1,8 @@
 """``health``: examines each rank, warns of each finding once, and keeps them all in the run's file."""
 
 import contextlib
+import functools
 import math
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -10,14 +10,16 @@ from collections.abc import Iterator
 from lightning_wandb_xla import loop, self_log
 from lightning_wandb_xla.client import annotate
 from lightning_wandb_xla.client.client import RunClient
-from lightning_wandb_xla.client.rows import STEP_KEY, Row, RowKind, Values
-from lightning_wandb_xla.health import diagnostics, nonfinite
+from lightning_wandb_xla.client.rows import STEP_KEY, Row, RowKind
+from lightning_wandb_xla.health import diagnostics, findings, nonfinite
+from lightning_wandb_xla.health.diagnostics import RankDiagnostics
 from lightning_wandb_xla.health.logs import KeepLogs
 from lightning_wandb_xla.health.metrics import StepMetrics
 from lightning_wandb_xla.job.status import RankStatus
 from lightning_wandb_xla.rank import Rank
 from lightning_wandb_xla.session.plugins import Plugin, Workers
 from lightning_wandb_xla.session.session import Session
+from lightning_wandb_xla.session.stage import this_thread
 from lightning_wandb_xla.stalls.plugin import Stalls
 from lightning_wandb_xla.util import frames, threads
 from lightning_wandb_xla.util.log import warn
@@ -36,9 +38,8 @@ class Health(Plugin):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._by_thread: dict[int, StepMetrics] = {}
-        #: Where each key is logged.
-        self._lines: dict[str, str | None] = {}
+        #: For each rank at work: its values, its diagnostics, and the line that has logged each key directly.
+        self._by_thread: dict[int, tuple[StepMetrics, RankDiagnostics, dict[str, str]]] = {}
         #: The last that has been heard of each rank. Another host's status is gone soon after its stage.
         self._statuses: dict[int, RankStatus] = {}
         self._lock = threads.new_lock()
@@ -56,11 +57,12 @@ class Health(Plugin):
         job, thread = self.session.job, threading.get_ident()
         self.session.plugin(Stalls)
         self.session.plugin(KeepLogs)
-        followed = diagnostics.RankDiagnostics(job, rank, warn)
-        self._by_thread[thread] = StepMetrics(job, rank)
-        loop.listen(self._by_thread[thread])
+        metrics, followed = StepMetrics(job, rank), RankDiagnostics(job, rank, warn, self.session.options.ignored)
+        *_, lines = self._by_thread[thread] = metrics, followed, {}
+        loop.listen(metrics)
         yield
-        loop.forget(self._by_thread.pop(thread))
+        del self._by_thread[thread]
+        loop.forget(metrics)
         followed.stop()
 
         def have_other_hosts_left() -> bool:
@@ -68,30 +70,25 @@ class Health(Plugin):
             return sum(one.pid != 0 or not one.running for one in job.statuses().values()) == rank.world_size
 
         # Their last step may have the finding.
-        if rank.is_global_zero and job.mirror.reaches(rank) and self._lines and not job.outcome().has_ended_early:
+        if rank.is_global_zero and job.mirror.reaches(rank) and lines and not job.outcome().has_ended_early:
             threads.poll(have_other_hosts_left, timeouts.store / 2)
 
     def on_row(self, row: Row, rank: Rank) -> None:
-        metrics = self._by_thread.get(threading.get_ident())
-        if metrics is None:
+        if threading.get_ident() not in self._by_thread:
             return
-        session, order = self.session, metrics.steps
+        metrics, followed, known_lines = self._by_thread[threading.get_ident()]
+        session, order, checker = self.session, metrics.steps, followed.values
         step = next(step for step in (row.data.get(STEP_KEY), row.step, order) if type(step) is int)
-
-        def note(name: str, found: str | None) -> None:
-            if found and order < session.job.own_status(rank).facts.get(name, [math.inf])[0]:
-                session.job.set_fact(rank, name, [order, found])
-
-        def check(values: Values) -> None:
-            note(nonfinite.VALUE, nonfinite.first_value(values, step, self._lines))
-
         if row.kind is RowKind.MERGE_INTO_NEXT:
-            row.on_read = lambda values: note(nonfinite.PARAMETER, nonfinite.first_parameter(values, step))
+            row.on_read = functools.partial(checker.check_watched, order=order, step=step)
             return
-        new_keys = row.data.keys() - self._lines.keys()
-        if new_keys and len(self._lines) < _MOST_KEYS:
-            here = frames.own_place(frames.stack_of(sys._getframe()))
-            self._lines.update({key: self_log.line_that_logs(key) or here for key in new_keys})
+        lines = self_log.lines_of(this_thread.trainer)
+        new_keys = row.data.keys() - known_lines.keys()
+        if new_keys and len(known_lines) < _MOST_KEYS:  # a call of the Trainer's has no line of the user's
+            known_lines.update(dict.fromkeys(new_keys, frames.own_place(frames.here()) or ""))
+        lines |= {str(key): line for key, line in known_lines.items() if line}
+        check = functools.partial(checker.check, order=order, step=step, lines=lines)
+        checker.check_waiting(step, row.data)
         # A reduced value is not finite on any rank if it is not on one, so the rank's own is checked in its place.
         unsynced = {key: value for key, value in (row.own or {}).items() if value is not row.data.get(key)}
         row.on_read = lambda values: check({key: values[key] for key in values if key not in unsynced})
@@ -117,15 +114,15 @@ class Health(Plugin):
         with self._lock:
             self._statuses |= job.statuses()
             self._is_mirrored |= any(status.is_mirrored for status in self._statuses.values())
-            for cause, text in diagnostics.conclude(self._statuses).items():
-                if cause in (nonfinite.VALUE, nonfinite.PARAMETER):
+            for finding in diagnostics.conclude(self._statuses, self.session.options.ignored):
+                if finding.cause in (nonfinite.VALUE, nonfinite.PARAMETER):
                     self._settled_at = min(self._settled_at, time.monotonic() + timeouts.nonfinite)
                     if not has_settled:
                         continue
-                    alerts.append(text)
-                if diagnostics.enter(job, cause, text):
-                    warn(text)
-            text = "\n\n".join(diagnostics.entered(job))
+                    alerts.append(finding.text)
+                if findings.enter(job, finding):
+                    warn(finding.text)
+            text = "\n\n".join(finding.text for finding in findings.entered(job))
             is_new, self._saved = text != self._saved, text
         if is_new:
             client.try_call("save health.txt", lambda run: annotate.save_file(run, "health.txt", text + "\n"))

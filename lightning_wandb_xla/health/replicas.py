@@ -4,9 +4,9 @@ On XLA the values are read as logged ones are, and no graph is run for them.
 """
 
 import math
-import sys
 import time
 import weakref
+from collections.abc import Callable
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -58,29 +58,40 @@ class WeightSampler:
         sample = (steps in EARLY or steps % PERIOD == 0) and not xla.is_spmd() and _sample(optimizer)
         if not sample:
             return
-        shapes, place = list(map(describe, sample)), frames.place(frames.stack_of(sys._getframe()))
+        shapes, place = list(map(describe, sample)), frames.place(frames.here())
         # The shapes tell the same optimizer on each rank, and so does how many such came before it.
         kind = f"{nested.checksum(shapes)}-"
         name = self._names.setdefault(optimizer, kind + str(sum(one.startswith(kind) for one in self._sums)))
         self._sums.setdefault(name, None)
 
-        def note(values: list[Tensor] | None) -> None:
+        def note(values: list[Tensor]) -> None:
             _, _, earlier = self._sums[name] or (place, shapes, [])
             # The first check tells the cause, and another rank may be one check behind.
-            checks = [*earlier[:1], *earlier[1:][-1:], (steps, list(map(_sum, values or ())))]
+            checks = [*earlier[:1], *earlier[1:][-1:], (steps, list(map(_sum, values)))]
             self._sums[name] = (place, shapes, checks)
             self._job.set_fact(self._rank, WEIGHTS, self._sums.copy())
             if self._job.host_run.info():  # this is not rank 0's host, which would get them again with each step
                 self._withdraw_at = time.monotonic() + timeouts.remote_status
 
-        if not any(tensor.is_xla for tensor in sample):  # type: ignore[attr-defined]
-            return note(sample)
-        from lightning_wandb_xla.xla.reads import of_this_rank
-        from lightning_wandb_xla.xla.snapshot import Snapshot
+        read_later(sample, note)
 
-        snapshot = Snapshot(sample, on_every_rank=False)
-        if not snapshot.pending:  # or the step would have changed them before they could be read
-            of_this_rank().hold(snapshot, self, (), lambda: note(snapshot.values))
+
+def read_later(tensors: list[Tensor], callback: Callable[[list[Tensor]], None], is_last: bool = False) -> None:
+    """Give the tensors to ``callback``, or on XLA their copies on the host, unless that would take a graph.
+
+    With ``is_last`` no sync follows, so they are read now.
+    """
+    if not any(tensor.is_xla for tensor in tensors):  # type: ignore[attr-defined]
+        return callback(tensors)
+    from lightning_wandb_xla.xla.reads import of_this_rank
+    from lightning_wandb_xla.xla.snapshot import Snapshot
+
+    snapshot = Snapshot(tensors, on_every_rank=False)
+    if is_last and not snapshot.pending:
+        of_this_rank().read_within_deadline([snapshot])
+        callback(snapshot.values or [])
+    elif not snapshot.pending:
+        of_this_rank().hold(snapshot, None, (), lambda: callback(snapshot.values or []))
 
 
 def describe(tensor: Tensor) -> str:

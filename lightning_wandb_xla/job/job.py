@@ -115,9 +115,16 @@ class Job:
             statuses = self.local_statuses()
         cleared_at = self._cleared_at()
         noted = [cause for status in statuses for cause in status.causes if cause.at > cleared_at]
-        dead = [status.rank for status in statuses if status.rank and status.running and status.pid in gone]
-        deaths = [Cause(outcome.DEATH, f"core {rank.global_rank}: its process died") for rank in dead]
+        dead = [(status.rank, status.pid) for status in statuses if status.rank and status.running]
+        deaths = [outcome.death(rank.global_rank, self.note_signal(pid)) for rank, pid in dead if pid in gone]
         return sorted(noted, key=lambda cause: cause.at) + deaths
+
+    def note_signal(self, pid: int, number: int = 0) -> int:
+        """Return the signal that has killed a process, or 0. It is noted, since the system soon forgets it."""
+        number = number or self.folder.read(f"signal-{pid}") or process.fatal_signal(pid)
+        if number:
+            self.folder.write(f"signal-{pid}", number)
+        return number
 
     # Roll calls
 

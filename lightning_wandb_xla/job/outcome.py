@@ -1,6 +1,7 @@
 """What a job's errors, deaths and signals add up to: success, a failure or preemption. It is pure logic."""
 
 import re
+import signal
 from typing import NamedTuple
 
 from lightning_wandb_xla.util import nested
@@ -53,6 +54,15 @@ class Outcome(NamedTuple):
     def has_ended_early(self) -> bool:
         """Whether some rank has failed or been preempted, so that no one should wait for it."""
         return bool(self.failures) or self.is_cut_short
+
+
+def death(rank: int, signal_number: int) -> Cause:
+    line = f"core {rank}: its process died"
+    if signal_number in list(signal.Signals):
+        line += f" of {signal.Signals(signal_number).name}"
+    if signal_number == signal.SIGKILL:
+        line += ", so the host may have run out of memory"
+    return Cause(DEATH, line)
 
 
 def kind_of(error: BaseException, text: str) -> str:

@@ -5,11 +5,12 @@ import functools
 import itertools
 import math
 import multiprocessing
+import multiprocessing.popen_fork
 import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lightning_wandb_xla import rank as ranks
 from lightning_wandb_xla.client import finish, service
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from lightning_wandb_xla.session.session import Session
 
 _STOPPED = "it got SIGTERM before all ranks had connected. Another has probably died in its set-up: see their output."
-patches, group_patches = Patches(), Patches()
+patches, group_patches, worker_patches = Patches(), Patches(), Patches()
 #: The service before whose exit handler ours runs, and whether a child has its own.
 _armed: dict[str, object] = {}
 
@@ -175,6 +176,17 @@ def _destroy_process_group(original: Callable[[object], None], group: object = N
                         session.job.add_cause(rank, cause._replace(kind=outcome.UNWINDING))
                 session.job.sync(rank, blocking=True)
     original(group)
+
+
+@worker_patches.wrap(
+    "multiprocessing.popen_fork", ":Popen.poll", why="A launcher does not say which signal has killed a worker."
+)
+def _poll(original: Callable[..., int | None], child: Any, flag: int = os.WNOHANG) -> int | None:
+    code = original(child, flag)
+    if code and code < 0:
+        for session in registry.active:
+            session.job.note_signal(child.pid, -code)
+    return code
 
 
 def _on_thread_exit(error: BaseException | None) -> None:

@@ -3,8 +3,11 @@
 import math
 import numbers
 import os
+import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from lightning_wandb_xla.util import frames, nested
 
 
 class LoggerOptions(NamedTuple):
@@ -16,13 +19,18 @@ class LoggerOptions(NamedTuple):
     #: Plot against Lightning's step, and not against wandb's.
     axis: bool = True
     stall_timeout: float | None = None
-    health: bool = False
+    #: A list turns it on too, and has the places whose findings are ignored.
+    health: bool | list[str] = False
     log_model: bool = False
 
     @property
     def needs_each_rank(self) -> bool:
         """Whether each rank's own values matter. Each host but the writer's then has a run of its own."""
-        return self.per_core or self.health
+        return bool(self.per_core or self.health)
+
+    @property
+    def ignored(self) -> list[str]:
+        return self.health if isinstance(self.health, list) else []
 
     def plus(self, other: "LoggerOptions") -> "LoggerOptions":
         """Return the options for a run that two loggers share: whatever either has asked for."""
@@ -34,9 +42,23 @@ def _is_positive(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
 
 
+def _is_place(value: object) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(frames.IGNORED_PLACE, value))
+
+
+def as_health(value: Any) -> Any:
+    """Return the argument as the options hold it. A list that ignores nothing still turns ``health`` on."""
+    value = nested.resolved(value)
+    return (list(value) or True) if isinstance(value, list | tuple) else value
+
+
 #: For each argument, a test and what passes it.
 _ALLOWED: dict[str, tuple[Callable[[object], bool], str]] = {
-    **dict.fromkeys(("eager", "per_core", "defer_metrics", "health"), (lambda value: value in (0, 1), "True or False")),
+    **dict.fromkeys(("eager", "per_core", "defer_metrics"), (lambda value: value in (0, 1), "True or False")),
+    "health": (
+        lambda value: value in (0, 1) or (isinstance(value, list) and all(map(_is_place, value))),
+        "True, False, or a list of places to ignore, each PATH or PATH:LINE",
+    ),
     "stall_timeout": (
         lambda value: value is None or (isinstance(value, int | float) and _is_positive(value)),
         "a number of seconds above 0, such as 600, or None to turn it off",

@@ -11,7 +11,7 @@ from lightning_wandb_xla.client import arguments, opening, service
 from lightning_wandb_xla.client import globals as wandb_globals
 from lightning_wandb_xla.client.arguments import InitArguments
 from lightning_wandb_xla.client.client import RunClient
-from lightning_wandb_xla.client.rows import Row
+from lightning_wandb_xla.client.rows import STEP_KEY, Row
 from lightning_wandb_xla.client.run import Run
 from lightning_wandb_xla.client.sender import LostRows, Sender
 from lightning_wandb_xla.job import discovery, folder
@@ -393,6 +393,8 @@ class Session:
         client = self.writer_client()
         if client:
             self.is_used, self.is_superseded = True, False
+            if STEP_KEY not in row.data and self.stages and not client.info.tensorboard:
+                plugins.load("numbers.steps:add_step")(row.data)
         elif self.lifecycle.mock is not None:
             return self.experiment().log(row.data)
         else:

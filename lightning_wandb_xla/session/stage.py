@@ -4,10 +4,11 @@ import contextlib
 import gc
 import threading
 from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
-from lightning_wandb_xla.client import names, opening, service
+from lightning_wandb_xla.client import opening, service
 from lightning_wandb_xla.rank import may_have_peers, thread_rank
-from lightning_wandb_xla.session import current, failures, shutdown
+from lightning_wandb_xla.session import current, exits, failures, shutdown
 from lightning_wandb_xla.session.lifecycle import Owner
 from lightning_wandb_xla.session.plugins import Workers
 from lightning_wandb_xla.session.registry import registry
@@ -16,12 +17,17 @@ from lightning_wandb_xla.session.session import Session
 from lightning_wandb_xla.session.stand_in import CallBuffer
 from lightning_wandb_xla.util import process
 
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
 #: Beyond this many earlier runs, those whose logger is gone are finished. Each costs a thread and file descriptors.
 MOST_IDLE = 10
 
 
 class _ThisThread(threading.local):
     is_in_stage = False
+    #: The Trainer, with our logger, whose stage this rank is running.
+    trainer: Any = None
 
 
 this_thread = _ThisThread()
@@ -106,7 +112,8 @@ def launch(sessions: list[Session], workers: Workers | None, trains: bool) -> It
 
 def _begin(session: Session, workers: Workers | None, stack: contextlib.ExitStack) -> None:
     if workers:
-        names.require("workers")
+        service.require_names("workers")
+        stack.enter_context(exits.worker_patches.applied())
         session.place.set_strategy_rank(None)  # an earlier stage ran in this process
         session.activate(has_other_processes=True)
     if session.lifecycle.ends_here:
@@ -139,9 +146,9 @@ def _end(session: Session, workers: Workers | None, error: BaseException | None)
 
 
 @contextlib.contextmanager
-def as_rank(sessions: list[Session]) -> Iterator[None]:
+def as_rank(sessions: list[Session], trainer: "Trainer | None") -> Iterator[None]:
     """Wrap one rank's part of a stage. It calls ``join`` once it knows which rank it is."""
-    error = None
+    error, outer, this_thread.trainer = None, this_thread.trainer, trainer
     with _in_stage(sessions):
         try:
             yield
@@ -149,6 +156,7 @@ def as_rank(sessions: list[Session]) -> Iterator[None]:
             error = caught
             raise
         finally:
+            this_thread.trainer = outer
             if thread_rank() is None:  # a PJRT thread leaves later, after its launcher's last sync
                 if process.is_child() and not sessions[0].is_only_rank():
                     failures.announce(sessions[0].rank(), error)

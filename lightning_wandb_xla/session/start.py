@@ -2,7 +2,7 @@
 
 import os
 
-from lightning_wandb_xla.client import arguments, names, opening
+from lightning_wandb_xla.client import arguments, opening, service
 from lightning_wandb_xla.client import globals as wandb_globals
 from lightning_wandb_xla.client.arguments import InitArguments
 from lightning_wandb_xla.client.run import Run
@@ -33,9 +33,9 @@ def start_session(
     ``run`` is one that the script has given. With ``log_in``, a main process logs in now even if it creates no run.
     With ``may_retry``, the logger has its own way to create the run, so it is no error if ours fails.
     """
-    names.require("every job")
+    service.require_names("every job")
     if "WANDB_SWEEP_ID" in os.environ:
-        names.require("a sweep")
+        service.require_names("a sweep")
     logger_id, is_given = LoggerId.next(), run is not None
     if isinstance(run, StandIn):
         init, run = {"id": run.id}, None

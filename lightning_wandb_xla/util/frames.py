@@ -14,9 +14,15 @@ from types import FrameType
 from typing import NamedTuple
 
 UNKNOWN = "an unknown line"
+#: A file or a folder whose findings are to be ignored, perhaps with a line.
+IGNORED_PLACE = r"[^:]+(:\d+)?"
+#: Finds the file and the line of each place that a message names.
+PLACE = re.compile(r"([\w./-]+\.py):(\d+)")
 _OURS = (str(Path(__file__).parents[1]) + os.sep, contextlib.__file__)
 _PYTHON = (sysconfig.get_path("stdlib") + os.sep, "<frozen", "<eval_with_key")
 _TORCH = ("torch/", "torch_xla/")
+#: The starts of the libraries that run a model, as opposed to those that may hold one.
+_FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "typing_extensions")
 #: A hook's decorators come from these.
 _DECORATORS = ("torch/", "lightning_utilities/")
 _HOOK_CALLER = re.compile(r"_call_(callback|lightning|strategy)\w*(_hooks?|_checkpoint)$")
@@ -89,6 +95,10 @@ def stack_of(frame: FrameType | None) -> Stack:
     return stack_of_lines((outer, outer.f_lineno) for outer in outwards(frame))
 
 
+def here() -> Stack:
+    return stack_of(sys._getframe(1))
+
+
 def stack_of_lines(lines: Iterable[tuple[FrameType, int | None]]) -> Stack:
     return tuple(
         Frame(frame.f_code.co_filename, line or 0, getattr(frame.f_code, "co_qualname", frame.f_code.co_name))
@@ -97,11 +107,17 @@ def stack_of_lines(lines: Iterable[tuple[FrameType, int | None]]) -> Stack:
 
 
 def own_place(stack: Stack) -> str | None:
-    """Return the user's innermost line, or else the Lightning hook. The line of ``trainer.fit`` would say nothing."""
+    """Return the user's innermost line, or else that of an installed model, or else the Lightning hook.
+
+    The line of ``trainer.fit`` would say nothing.
+    """
     frames = _within_stage(stack)
     for frame in frames:
         if frame.is_users:
             return str(frame)
+    for frame in frames:
+        if frame.in_library and not frame.in_library.startswith(_FRAMEWORKS):
+            return f"{frame.in_library}:{frame.line}"
     for index, frame in enumerate(frames):
         if _HOOK_CALLER.match(frame.name):
             inner = [one for one in frames[:index] if one.in_library and not one.in_library.startswith(_DECORATORS)]
@@ -130,7 +146,7 @@ def place_with_library(stack: Stack) -> str:
     'train.py:8 (in torch/cuda.py:3)'
     """
     own, library = own_place(stack), _library_line(stack)
-    if own and library:
+    if own and library and own != library:
         return f"{own} (in {library})"
     return own or library or UNKNOWN
 

@@ -6,6 +6,8 @@ import sys
 import warnings
 from collections.abc import Iterator
 
+from lightning_wandb_xla.util import frames
+
 #: Gets the traceback of each error that we swallow. The warning is all that a script sees unless it sets up logging.
 log = logging.getLogger("lightning_wandb_xla")
 log.addHandler(logging.NullHandler())
@@ -27,8 +29,11 @@ def say(message: str) -> None:
 
 
 def warn(message: str) -> None:
+    """Warn at the line that the message names, or else at the user's own. Our threads have only the script to name."""
     try:
-        warnings.warn(f"lightning_wandb_xla: {message}", LoggingWarning, stacklevel=3)
+        users = [frame[:2] for frame in frames.here() if frame.is_users]
+        file, line = [*frames.PLACE.findall(message), *users, (sys.argv[0], 0)][0]
+        warnings.warn_explicit(f"lightning_wandb_xla: {message}", LoggingWarning, file, int(line), __package__)
     except Exception:  # warnings are errors in this process, or cannot be shown
         say(message)
 

@@ -109,6 +109,14 @@ class Patches:
                     if module in sys.modules and (patch, module) not in self._overrides:
                         self._override(patch, module)
 
+    def apply_once_imported(self) -> None:
+        """Keep the patches in force for good, also in a library that the script has yet to import."""
+        import wrapt
+
+        self.apply()
+        for library in {module.partition(".")[0] for patch in self.declared for module in patch.modules}:
+            wrapt.register_post_import_hook(lambda module: self.apply(), library)
+
     def release(self, user: object) -> None:
         with lock:
             self._users.discard(user)

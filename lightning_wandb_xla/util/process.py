@@ -4,6 +4,7 @@ import functools
 import multiprocessing
 import multiprocessing.util
 import os
+import runpy
 import sys
 import zlib
 from collections.abc import Callable
@@ -43,6 +44,11 @@ def is_alive(pid: int) -> bool:
     except OSError:
         return False
     return _status(pid)[:1] != ["Z"]
+
+
+def fatal_signal(pid: int) -> int:
+    """Return the signal that has killed a process whose parent has yet to notice, or else 0."""
+    return sum(map(int, _status(pid)[49:50])) & 0x7F
 
 
 def is_suspended(pid: int) -> bool:
@@ -86,6 +92,18 @@ def launch_number(local_rank: int) -> int:
 def at_child_exit(function: Callable[[], None]) -> None:
     """``atexit`` for a ``multiprocessing`` child, which leaves through ``os._exit``."""
     multiprocessing.util.Finalize(None, function, exitpriority=100)
+
+
+def prepare_script(command: list[str], is_module: bool) -> Callable[[], object]:
+    """Set this process up as ``python`` would for a script or a module with its arguments. Return what runs it."""
+    sys.argv, script = command, os.path.abspath(command[0])
+    if is_module:
+        sys.path[0] = os.getcwd()
+        return functools.partial(runpy.run_module, command[0], run_name="__main__", alter_sys=True)
+    if not os.path.exists(script):
+        sys.exit(f"There is no script {command[0]!r}. For a module, use -m.")
+    sys.path[0] = os.path.dirname(script)
+    return functools.partial(runpy.run_path, script, run_name="__main__")
 
 
 def is_interactive() -> bool:

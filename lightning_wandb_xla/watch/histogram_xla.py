@@ -30,7 +30,7 @@ from lightning_wandb_xla.watch import xla_shards
 from lightning_wandb_xla.watch.histogram import BINS, Stats
 from lightning_wandb_xla.watch.histogram_loops import Layout, constant, element, fold
 from lightning_wandb_xla.watch.xla_shards import Ring, Shard
-from lightning_wandb_xla.xla import api
+from lightning_wandb_xla.xla import api, collectives
 
 _SIDE = math.isqrt(BINS)
 #: A TPU only emulates 64-bit integers, so a count is two 32-bit digits in this base. 32,768 devices can add theirs up.
@@ -117,7 +117,7 @@ def _measure_parts(ring: Ring, device: Tensor, tensors: Sequence[Tensor], layout
             bounds, *sums = _BLANKS(device, count=len(tensors))
             own = sums if tables else [bounds]
             api.compute(own)  # so that the collectives' graph is the same on every rank
-        with xla_shards.own_order(device.device):
+        with collectives.own_order(device.device):
             tables += [xla_shards.all_reduce(kind, table, ring) for table in own]
         api.compute(filter(api.is_pending, tables))
     return tables

@@ -4,14 +4,11 @@ FSDP cuts each parameter into equal, padded parts. SPMD has public names too, bu
 tensor does not remember.
 """
 
-import contextlib
 import math
 import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from lightning_wandb_xla.util import nested
@@ -64,20 +61,6 @@ def find_fsdp_shards(model: Any) -> dict[Tensor, Shard]:
             length = math.prod(part._orig_size) if part.dim() == 1 else part._orig_size[0]
             found[part] = Shard(ring, length, wrapper.flatten_parameters)
     return found
-
-
-@contextlib.contextmanager
-def own_order(device: torch.device) -> Iterator[None]:
-    """Keep the block's collectives for a graph of their own.
-
-    torch-xla makes each collective depend on the last, back to the end of a sync. If ours were links of the script's
-    chain, the two graphs would run each other's collectives.
-    """
-    native()._set_all_reduce_token(str(device), None)
-    try:
-        yield
-    finally:
-        native()._set_all_reduce_token(str(device), None)
 
 
 # SPMD

@@ -226,7 +226,7 @@ class DeferredReads:
         """Read all that needs no sync. In another thread than the rank's, it waits until a deadline."""
         readable = self._readable()
         if threading.get_ident() != self._thread:
-            self._read_within_deadline(readable)
+            self.read_within_deadline(readable)
         elif readable:
             with self._on_device():
                 _read(readable)
@@ -235,13 +235,13 @@ class DeferredReads:
     def drain_or_drop(self) -> None:
         """Read what can be read within a deadline, and give up on the rest. After an error the device may hang."""
         self._take_back_from_sync()
-        self._read_within_deadline(self._unread() if self._is_only_rank else self._readable())
+        self.read_within_deadline(self._unread() if self._is_only_rank else self._readable())
         for snapshot in [*self._unread(), *self._held]:
             snapshot.release()
         self._held, self._pending_keys = [], set()
         self._send_ready()
 
-    def _read_within_deadline(self, snapshots: list[Snapshot]) -> None:
+    def read_within_deadline(self, snapshots: list[Snapshot]) -> None:
         """Read one at a time, so that a graph which never ends costs none of the rows before it."""
 
         def read_one(snapshot: Snapshot) -> None:

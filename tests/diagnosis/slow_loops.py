@@ -45,6 +45,28 @@ def shape(logger):
     train(logger, forward)
 
 
+def buckets(logger):
+    train(logger, lambda model, x, step: model(torch.ones(70 + step % 12, 4).to("xla")).sum())
+
+
+LIBRARY = """
+def training_step(self, batch):
+    loss = self.loss(batch)
+    loss.item()
+    batch[0].cpu(), batch[1].cpu()
+    return loss
+"""
+
+
+def installed(logger):
+    methods = {}
+    exec(compile(LIBRARY, "/env/site-packages/forecaster.py", "exec"), methods)
+    common.trainer(logger, "tpu1", max_epochs=4, limit_val_batches=0).fit(type("Net", (common.Regression,), methods)())
+
+
+ignored = installed
+
+
 def index(logger):
     train(logger, lambda model, x, step: model(x)[step].sum())  # index
 
@@ -156,5 +178,5 @@ if __name__ == "__main__":
     warnings.simplefilter("always")
     for name in sys.argv[1:]:
         note("loop", name=name)
-        with XlaSafeWandbLogger(save_dir=name, health=True) as logger:
+        with XlaSafeWandbLogger(save_dir=name, health=name != "ignored" or ["forecaster.py:5"]) as logger:
             globals()[name](logger)

@@ -43,8 +43,9 @@ if __name__ == "__main__":
     for fault in faults:
         with XlaSafeWandbLogger(save_dir=fault, health=True) as logger:
             if fault.endswith("nan"):
-                logger.watch(model := BadBatch(), "all", 1)
+                every = 50 if fault == "unlogged_nan" else 1
+                logger.watch(model := BadBatch(), "all", every)
                 model.is_synced = fault == "synced_nan"
-                common.trainer(logger, setup, limit_val_batches=0).fit(model)
+                common.trainer(logger, setup, limit_val_batches=0, log_every_n_steps=every).fit(model)
             else:
                 L.Fabric(loggers=logger, **common.hardware(setup)).launch(train, fault)

@@ -1,6 +1,7 @@
 """What ``health`` says of slow steps, NaNs and replicas that differ, and what ``emulate --diagnose`` does."""
 
 import json
+import math
 import re
 
 import common
@@ -11,6 +12,7 @@ from reports import alerts, findings, line_of
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.health import detector, diagnostics, nonfinite, replicas
+from lightning_wandb_xla.health.causes import Step
 from lightning_wandb_xla.health.detector import Counts, ProblemDetector
 from lightning_wandb_xla.job.job import Job as Processes
 from lightning_wandb_xla.job.run_info import RunInfo
@@ -24,16 +26,19 @@ slow = pytest.mark.slow
 #: For each loop of ``slow_loops.py``, its findings. ``{line}`` is the line that a comment marks with the loop's name.
 LOOPS = {
     "healthy": [],
-    "shape": [r"recompiling in training: {line} got float32\[14, 4\] after float32\[13, 4\]\. Pad each batch"],
-    "index": ["recompiling in training: {line} has a changing index, 13 after 12"],
-    "argument": [r"recompiling in training: {line} gave roll the arguments \(14, 0\) after \(13, 0\)"],
-    "depth": ["recompiling in training: {line} ran 13 times in one step, after 12"],
-    "no_sync": [r"reads a tensor in most steps of training \(item\)", "no sync ends the step at {line}"],
-    "copy": [r"{line} reads a tensor in most steps of training \(cpu\)"],
+    "buckets": [],
+    "shape": [r"in training \(\d+\.\d s in 11 steps\): {line} got float32\[14, 4\] after float32\[13, 4\]\. Pad each"],
+    "index": ["recompiling in training .*: {line} has a changing index, 13 after 12"],
+    "argument": [r"recompiling in training .*: {line} gave roll the arguments \(14, 0\) after \(13, 0\)"],
+    "depth": ["recompiling in training .*: {line} ran 13 times in one step, after 12"],
+    "no_sync": ["no sync ends the step at {line}", r"reads a tensor in most steps of training \(item, 1 a step\)"],
+    "installed": [rf"^forecaster.py:{n} reads a tensor .*{count} a step" for n, count in ((5, 2), (4, 1))],
+    "ignored": ["^forecaster.py:4 reads"],
+    "copy": [r"{line} reads a tensor in most steps of training \(cpu, 1 a step\)"],
     "mask": ["{line}: aten::nonzero falls back to the CPU"],
-    "inference": [r"recompiling in evaluation: {line} got float32\[\d+, 4\]"],
+    "inference": [r"recompiling in evaluation .*: {line} got float32\[\d+, 4\]"],
     "test": ["{line} reads a tensor in most steps of evaluation"],
-    "predict": [r"recompiling in evaluation: {line} \(in torch/nn/modules/linear.py:\d+\) got float32"],
+    "predict": [r"recompiling in evaluation .*: {line} \(in torch/nn/modules/linear.py:\d+\) got float32"],
     "compiled": ["Something reads a tensor in most steps of training.*TORCHDYNAMO_DISABLE=1"],
 }
 
@@ -57,7 +62,7 @@ def test_each_finding_names_the_line_once(loops, loop):
     assert len(found) == len(LOOPS[loop]), found
     for text, pattern in zip(found, LOOPS[loop], strict=True):
         assert re.search(pattern.format(line=line_of("slow_loops.py", loop)), text), text
-        assert loops.warnings.count(text) == 1
+        assert loops.warnings.count(text) == 1 + ("forecaster.py:4" in text)
 
 
 @pytest.mark.xla
@@ -84,17 +89,26 @@ def test_a_healthy_job_on_threads_raises_no_alarm(tmp_path):
     assert (job.warnings, job.notes("stop")) == ([], []) and len(job.run().series("health/step_time")) >= 19
 
 
-def test_compiles_that_have_stopped_are_no_finding_and_those_that_go_on_unseen_are(monkeypatch):
+@pytest.mark.parametrize(("compiling", "steps", "is_said"), [(12, 20, False), (19, 400, False), (18, 18, True)])
+def test_compiles_that_level_off_are_no_finding_and_those_that_go_on_unseen_are(monkeypatch, compiling, steps, is_said):
+    monkeypatch.setattr(detector, "has_compiled", lambda: True)  # so that it needs no trace
+    found = []
+    loop = ProblemDetector("training", found.append)
+    for step in range(steps):
+        loop.add_counts(Counts(step < compiling, 1, {}, None, 0.5))
+    loop.stop()
+    assert ["(6.5 s in 13 steps): it did at steps 5, 6, 7" in finding.text for finding in found] == [True] * is_said
+
+
+def test_a_job_that_never_stops_compiling_hears_of_it_while_it_runs(monkeypatch):
     monkeypatch.setattr(detector, "has_compiled", lambda: False)  # another test may have
     found = []
-    loop = ProblemDetector("training", lambda cause, text: found.append(text))
-    for steps, is_said in ((11, False), (6, True)):
-        for _ in range(steps):
-            loop.add_counts(Counts(1, 1, {}, None))
-        assert loop.suspected
-        loop.conclude()
-        assert bool(found) == is_said
-    assert "it did at steps 5, 6, 7" in found[0] and "did not show" in found[0] and not loop.suspected
+    loop = ProblemDetector("training", found.append)
+    for step in range(70):
+        if loop.suspected:
+            loop.add_traced(Step({}, True, True, "train.py:1"))
+        loop.add_counts(Counts(step % 3 == 0, 1, {}, None))
+    assert ["did not show" in finding.text for finding in found] == [True]
 
 
 # Values that are not finite
@@ -104,10 +118,11 @@ def test_compiles_that_have_stopped_are_no_finding_and_those_that_go_on_unseen_a
     ("setup", "layout"), [pytest.param("tpu", "1x2", marks=[pytest.mark.xla, slow]), ("ddp_fork", None)]
 )
 def test_the_rank_that_had_a_nan_first_is_named_even_if_it_is_synced(tmp_path, setup, layout):
-    job = Job(tmp_path, "spoilt.py", setup, "nan", "synced_nan", layout=layout).wait()
+    job = Job(tmp_path, "spoilt.py", setup, "nan", "synced_nan", "unlogged_nan", layout=layout).wait()
+    assert "was nan at step 2, and rank 1 had it first" in findings(job.run("unlogged_nan"))[0]
     for fault in ("nan", "synced_nan"):
         run = job.run(fault)
-        value, parameter = [text for text in findings(run) if "non-finite" in text]
+        parameter, value = [text for text in findings(run) if "non-finite" in text]
         assert f"'loss', logged at {line_of('spoilt.py', 'nan')}, was nan at step 2, and rank 1 had it first" in value
         assert parameter.endswith("is the gradient of 'linear.weight', at step 2.")
         assert alerts(run) == [f"{value} {parameter}"]
@@ -122,9 +137,40 @@ def test_a_nan_in_a_plain_loop_gets_one_alert_whatever_follows(here):
     assert len(caught) == len(alerts(read_run(here))) == 1 and "was inf at step 2" in str(caught[0].message)
 
 
-def test_ranks_that_had_it_at_once_and_one_hosts_view_are_called_that():
+def test_a_harmless_infinity_does_not_use_up_the_report_and_a_gap_is_named(here):
+    with pytest.warns(LoggingWarning) as caught, XlaSafeWandbLogger(health=True) as logger:
+        common.L.Fabric(accelerator="cpu", loggers=logger).setup(torch.nn.Linear(1, 1))
+        torch.amp.GradScaler("cpu").scale(torch.ones(()))
+        for step, norm in zip((0, 10, 20), (1.0, math.inf, math.nan), strict=True):
+            logger.log_metrics({"best": math.inf, "grad_norm": norm, "loss": math.inf if step == 20 else 1.0}, step)
+    (text,) = (str(one.message) for one in caught)
+    assert re.search(r"'loss', .* was inf at step 20 \(it was last seen finite at step 10\)", text)
+
+
+def test_the_line_is_that_of_the_model_that_is_training(here):
+    class Second(common.Regression):
+        def training_step(self, batch):
+            self.log("tag", math.nan)  # second
+            return self.loss(batch)
+
+    with pytest.warns(LoggingWarning, match=line_of("test_findings.py", "second")):  # noqa: SIM117
+        with XlaSafeWandbLogger(health=True) as logger:
+            for model in (common.Regression(), Second()):
+                common.trainer(logger).fit(model)
+
+
+def test_a_failure_in_an_installed_model_names_its_line(here):
+    library = {}
+    source = "def training_step(self, batch):\n    raise KeyError"
+    exec(compile(source, "/env/site-packages/models/net.py", "exec"), library)
+    with pytest.raises(KeyError), XlaSafeWandbLogger() as logger:
+        common.trainer(logger).fit(type("Net", (common.Regression,), library)())
+    assert read_run(here).summary["failure"].endswith("(at models/net.py:2)")
+
+
+def test_ranks_that_had_it_together_and_one_hosts_view_are_called_that():
     by_rank = {rank: [order, "'loss' was nan at step 9"] for rank, order in enumerate([4, 3, 3])}
-    assert "and ranks 1, 2 had it at once, of this host's ranks." in nonfinite.value_finding(by_rank, False)
+    assert "and ranks 1, 2 had it by then, of this host's ranks." in nonfinite.value_finding(by_rank, False)
 
 
 # Replicas
@@ -230,21 +276,18 @@ def test_the_readme_shows_real_output(tmp_path):
         ("skip", 1, "core 1 may have skipped a collective"),
         ("extra", 1, r"core 1 is in all_reduce\(sum, int32\[2\]\) from diagnose.py"),
         ("uneven", 1, "Core 1 ran out of batches after 15, where core 0 had at least 16"),
-        ("shapes", 0, r"recompiling in training: diagnose.py:\d+ .* got float32"),
-        ("read", 0, r"diagnose.py:\d+ reads a tensor in most steps of training \(__bool__\)"),
-        ("sync_dist", 0, r"diagnose.py:\d+ \(in lightning/.*\) reads a tensor .* \(sync_dist=True\)"),
+        ("shapes", 0, r"recompiling in training .*: diagnose.py:\d+ .* got float32"),
+        ("read", 0, r"diagnose.py:\d+ reads a tensor in most steps of training \(__bool__"),
+        ("sync_dist", 0, r"diagnose.py:\d+ \(in lightning/.*\) reads a tensor .* \(sync_dist=True"),
         ("fallback", 0, r"diagnose.py:\d+ .*aten::_unique2"),
-        ("validation", 0, r"recompiling in evaluation: diagnose.py:\d+"),
+        ("validation", 0, r"recompiling in evaluation .*: diagnose.py:\d+"),
         ("nan", 0, "was nan at step 7, and rank 1 had it first"),
         ("seeds", 0, "They did so from the start"),
         ("unreduced", 0, "The gradients are not reduced"),
-        ("torchmetrics", 0, r"'val_loss', logged at diagnose.py:\d+, is the value of one core's data alone"),
-        ("loader", 0, None),
+        ("torchmetrics", 0, r"diagnose.py:\d+: MeanMetric.compute\(\) is the value of one core's data alone"),
+        ("loader", 0, r"Training waits for the data loader for \d+% of each step"),
     ],
 )
 def test_the_example(tmp_path, fault, code, said):
     job = Job(tmp_path, ROOT / "examples/diagnose.py", fault, layout="2x1").wait(code)
-    if said is None:
-        assert job.warnings == [] and job.run().summary["health/input_wait"] > job.run().summary["health/step_time"] / 2
-    else:
-        assert re.search(said, job.output) and (code or len(job.warnings) == 1), job.warnings
+    assert re.search(said, job.output) and (code or len(job.warnings) == 1), job.warnings

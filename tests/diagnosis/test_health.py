@@ -25,7 +25,7 @@ DELAY = 0.2
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    faults = ["off", "healthy", "straggler", "loader", "shapes", "fallback", "reads", "failing"]
+    faults = ["off", "healthy", "straggler", "loader", "shapes", "fallback", "reads", "rare rows", "failing"]
     return Job(tmp_path_factory.mktemp("job"), "unhealthy.py", "tpu", *faults, layout="2x1").wait()
 
 
@@ -59,7 +59,8 @@ def test_a_slow_core_and_a_slow_loader_are_told_apart(job):
     assert typical(job, "straggler", "slowest_core") == 1 and typical(job, "straggler", "input_wait") < DELAY / 4
     assert statistics.mean(values(job.run("loader"), "input_wait")) > DELAY / 4
     assert statistics.mean(values(job.run("loader"), "step_time")) > DELAY * 0.9
-    assert said(job, "straggler") == said(job, "loader") == []
+    (warning,) = said(job, "loader")
+    assert re.match(r"Training waits for the data loader for \d\d%", warning) and said(job, "straggler") == []
 
 
 @pytest.mark.xla
@@ -73,7 +74,7 @@ def test_a_quick_core_is_not_charged_for_the_time_that_our_reads_wait_for_the_sl
 @pytest.mark.slow
 def test_shapes_that_change_get_one_warning_with_the_line(job):
     (warning,) = said(job, "shapes")
-    assert re.search(r"recompiling in training: unhealthy.py:\d+ gave repeat the arguments", warning)
+    assert re.search(r"recompiling in training .*: unhealthy.py:\d+ gave repeat the arguments", warning)
     assert values(job.run("shapes"), "compiles")[-1] >= 15
 
 
@@ -91,6 +92,12 @@ def test_the_scripts_own_reads_are_counted(job):
     assert typical(job, "reads", "blocking_reads") == 2
     (warning,) = said(job, "reads")
     assert re.match(r"unhealthy.py:\d+ reads a tensor in most steps of training", warning)
+
+
+@pytest.mark.xla
+@pytest.mark.slow
+def test_validations_reads_are_not_charged_to_training(job):
+    assert values(job.run("rare rows"), "blocking_reads") == [0] * 4
 
 
 @pytest.mark.xla
@@ -124,7 +131,7 @@ def test_a_log_reaches_the_run_if_the_writer_dies_while_saving_it(tmp_path):
     job = Job(tmp_path, "unhealthy.py", "ddp_fork", "killed")
     job.wait(swallows=["by peer"])  # Lightning's SIGTERM handler may raise that while rank 1 is leaving
     assert "out 0\n" in log_of(job.run("killed"), 0)
-    assert "SIGKILL" in (job.run("killed").path / "files/failure.txt").read_text()
+    assert job.run("killed").summary["failure"].endswith("died of SIGKILL, so the host may have run out of memory")
 
 
 def test_a_log_has_what_is_printed_beside_a_rich_bar_on_a_terminal(here, monkeypatch):

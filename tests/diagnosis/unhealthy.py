@@ -58,7 +58,7 @@ class Model(common.Regression):
             outputs["loss"].item(), self.linear.weight.cpu()
         if self.fault == "straggler" and self.global_rank == 0:
             note("quick core", lead_time=heartbeat.read(session_of(self.logger).job.folder.path)[0].lead_time)
-        if index == 2:
+        if index == 2 and self.fault != "rare rows":
             self.logger.experiment.log({"direct": 1})
 
     def on_train_start(self):
@@ -83,6 +83,8 @@ if __name__ == "__main__":
         on = {"health": True, "stall_timeout": 60} if fault != "off" else {}
         try:
             with XlaSafeWandbLogger(save_dir=fault, **on) as logger:
-                common.trainer(logger, setup, max_epochs=4).fit(Model(fault))
+                common.trainer(logger, setup, max_epochs=4, log_every_n_steps=50 if fault == "rare rows" else 1).fit(
+                    Model(fault)
+                )
         except Exception as error:
             note("caught", error=error)

@@ -459,6 +459,24 @@ LISTED = {
             for name in ("weight", "bias")
         },
     ),
+    "A checkpoint's step": Script(
+        """
+        path = fit(False, max_epochs=2, **saving()).checkpoint_callback.best_model_path
+        common.trainer(Logger()).test(Model(), ckpt_path=path, verbose=False)
+        """,
+        {f"runs/0/{place}/{STEP}": (0, 8) for place in ("history/0", "summary")},
+    ),
+    "Rows with no step": Script(
+        """
+        class Pictured(Model):
+            def validation_step(self, batch):
+                self.log("val", 1.0, on_step=True, on_epoch=False)
+            def on_validation_epoch_end(self):
+                self.logger.experiment.log({"picture": 1})
+        fit(Logger(), Pictured(), limit_train_batches=1)
+        """,
+        {f"runs/0/{place}/{STEP}": (3, 0) for place in ("history/5", "summary")},
+    ),
     "After the end": Script(
         """
         logger = Logger()

@@ -6,6 +6,7 @@ from harness import ROOT, Job
 from manual_examples import examples
 
 from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.testing import read_run
 
 PAGES = [ROOT / "README.rst", ROOT / "CHANGELOG.rst", *sorted((ROOT / "docs").glob("*.rst"))]
 
@@ -43,6 +44,8 @@ def test_the_examples_run(tmp_path):
 @pytest.mark.slow
 def test_the_demo(tmp_path):
     Job(tmp_path, ROOT / "examples/train.py", layout="v3-8", cold=True).wait()
-    output = Job(tmp_path, ROOT / "examples/show_run.py", ".", "--picture", "demo.png").wait().output
-    assert "Runs: 1" in output and "24 rows for 24 steps" in output and "wandb sync" in output
-    assert re.findall(r"core (\d)", output) == list("01234567") and (tmp_path / "demo.png").stat().st_size > 10_000
+    output = Job(tmp_path, "-m", "lightning_wandb_xla", "show", ".").wait().output
+    assert output.count("finished, exit code 0") == 1 and len(read_run(tmp_path).series("train/loss")) == 24
+    assert re.findall(r"per_core/train/loss/(\d)", output) == list("01234567")
+    Job(tmp_path, ROOT / "examples/plot_run.py", ".", "demo.png").wait()
+    assert (tmp_path / "demo.png").stat().st_size > 10_000

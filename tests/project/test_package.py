@@ -58,7 +58,7 @@ common.note("loaded", modules=[name for name, file in files.items() if "lightnin
 def test_a_plain_job_loads_no_feature_and_looks_at_no_folder_while_it_trains(tmp_path):
     job = Job(tmp_path, PLAIN, prefix=["-c"]).wait()
     modules = job.note("loaded")["modules"]
-    features = {"watch", "health", "stalls", "xla", "loop", "per_core", "log_model", "self_log", "testing"}
+    features = {"watch", "health", "stalls", "xla", "loop", "per_core", "log_model", "self_log", "testing", "numbers"}
     assert len(modules) <= 60 and not features & {name.split(".")[1] for name in modules if "." in name}
     # The sender and the thread that waits for SIGTERM. There is no housekeeper.
     assert (job.note("trained")["listed"], job.note("trained")["threads"]) == ([], 2)

@@ -10,7 +10,7 @@ import wandb
 from harness import ROOT, Job
 
 from lightning_wandb_xla import XlaSafeWandbLogger
-from lightning_wandb_xla.client import names
+from lightning_wandb_xla.client import service
 from lightning_wandb_xla.testing import read_run, read_runs
 
 TESTED = r"which wandb [\d.]+ does not have. It is tested with wandb 0\.28\.2 to 0\.32"
@@ -18,15 +18,15 @@ TESTED = r"which wandb [\d.]+ does not have. It is tested with wandb 0\.28\.2 to
 
 @pytest.fixture(autouse=True)
 def unchecked():
-    names.require.cache_clear()
+    service.require_names.cache_clear()
 
 
 def test_each_private_name_that_we_use_is_listed_and_there():
     source = "".join(file.read_text() for file in (ROOT / "lightning_wandb_xla/client").glob("*.py"))
     used = set(re.findall(r'(?:(?<!self)\.|attr\([^"\n]*, ")(_[a-z]\w+)', source))
-    listed = {name for setup in names.NAMES.values() for text in setup.values() for name in text.split()}
+    listed = {name for setup in service.NAMES.values() for text in setup.values() for name in text.split()}
     assert used - listed == {"_wandbs_class", "_reconstructor", "_set_run_obj"}  # ours, copyreg's, and a patch's
-    assert [names.require(setup) for setup in names.NAMES] == [None] * 4
+    assert [service.require_names(setup) for setup in service.NAMES] == [None] * 4
 
 
 def test_a_missing_name_is_an_error_before_a_run_exists(here, monkeypatch):

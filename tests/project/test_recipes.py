@@ -99,7 +99,7 @@ def test_the_hugging_face_trainer(tmp_path):
 @pytest.mark.xla
 def test_torchmetrics_on_xla(tmp_path):
     job = Job(tmp_path, RECIPES / "torchmetrics_on_xla.py", layout="2x2").wait()
-    assert (job.run().summary["val/accuracy"], job.warnings) == (0.25, [])
+    assert (job.run().summary["val/accuracy"], job.run().summary["val/error"], job.warnings) == (0.25, 0.75, [])
 
 
 @pytest.mark.release

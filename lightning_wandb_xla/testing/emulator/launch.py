@@ -1,9 +1,7 @@
 """Runs a user's unchanged script on an emulated TPU: ``python -m lightning_wandb_xla emulate``."""
 
 import dataclasses
-import functools
 import os
-import runpy
 import signal
 import subprocess
 import sys
@@ -17,36 +15,27 @@ from lightning_wandb_xla.util import process
 _HOST = "LIGHTNING_WANDB_XLA_EMULATED_HOST"
 
 
-def run(tpu: Machine, command: list[str], is_module: bool, diagnoses: bool) -> int:
-    """Run the script on each host, and return the exit code."""
-    script = command[0]
-    if os.path.basename(script) in ("torchrun", "torch.distributed.run", "torch.distributed.launch"):
+def run(tpu: Machine, command: list[str], is_module: bool, diagnosis: dict[str, object]) -> int:
+    """Run the script on each host, and return the exit code. ``diagnosis`` has the flags of ``--diagnose``, if any."""
+    if os.path.basename(command[0]) in ("torchrun", "torch.distributed.run", "torch.distributed.launch"):
         sys.exit(
             "torchrun's processes would not be emulated. Put it first:\n"
             "torchrun --nproc-per-node 4 -m lightning_wandb_xla emulate --layout 4x1 train.py"
         )
-    if not is_module and not os.path.exists(script):
-        sys.exit(f"There is no script {script!r}. For a module, use -m.")
+    run_script = process.prepare_script(command, is_module)
     is_pod = tpu.hosts > 1 and not machine.torchrun_processes()
     if is_pod and _HOST not in os.environ:
         return _start_hosts(tpu.hosts)
-    sys.argv = command
-    if is_module:
-        run_script = functools.partial(runpy.run_module, script, run_name="__main__", alter_sys=True)
-    else:
-        script = os.path.abspath(script)
-        sys.path[0] = os.path.dirname(script)
-        run_script = functools.partial(runpy.run_path, script, run_name="__main__")
     if is_pod:
         tpu = _become_host(tpu)
-    if not diagnoses:
+    if not diagnosis:
         host.install(tpu)
         run_script()
         return 0
     from lightning_wandb_xla.testing.emulator import diagnose
 
     main_processes = machine.torchrun_processes() or tpu.hosts
-    evidence, pid = diagnose.new_folder(main_processes), os.getpid()
+    evidence, pid = diagnose.new_folder(main_processes, diagnosis), os.getpid()
     tpu = host.install(dataclasses.replace(tpu, evidence=evidence))
     try:
         with host.examined(_own_rank(tpu)):
@@ -55,8 +44,8 @@ def run(tpu: Machine, command: list[str], is_module: bool, diagnoses: bool) -> i
         if stop.code:
             raise
     finally:
-        has_findings = os.getpid() == pid and diagnose.conclude(evidence, main_processes)
-    return int(has_findings)
+        code = diagnose.conclude(evidence, main_processes) if os.getpid() == pid else 0
+    return code
 
 
 def _own_rank(tpu: Machine) -> Rank:
