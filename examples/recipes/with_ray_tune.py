@@ -1,4 +1,8 @@
-"""One run for each of Ray Tune's trials, on a Ray of this machine alone."""
+"""One run for each of Ray Tune's trials, on a Ray of this machine alone.
+
+Ray 2.61 asks the clouds' metadata servers where it runs, unless ``~/ray_bootstrap_config.yaml`` exists. ``{}`` in it is
+enough.
+"""
 
 import os
 

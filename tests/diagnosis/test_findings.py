@@ -262,8 +262,8 @@ def test_the_examples_are_healthy(tmp_path, script):
 @pytest.mark.xla
 def test_the_readme_shows_real_output(tmp_path):
     command, *shown = re.search(r"code:: console\n\n((?:    .*\n)+)", (ROOT / "README.rst").read_text())[1].splitlines()
-    assert command.endswith("emulate --layout 2x1 --diagnose examples/diagnose.py index")
-    output = Job(tmp_path, "--diagnose", ROOT / "examples/diagnose.py", "index", layout="2x1").wait(1).output
+    assert command.endswith("emulate --layout 2x1 --diagnose examples/diagnose.py read")
+    output = Job(tmp_path, "--diagnose", ROOT / "examples/diagnose.py", "read", layout="2x1").wait(1).output
     assert "\n".join(line[4:] for line in shown) in output
 
 

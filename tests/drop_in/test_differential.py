@@ -248,7 +248,7 @@ SAME_TO_THE_SCRIPT = {
 AXIS = {"runs/0/metrics/length": (0, 2)}
 BOOM = line_of("either_logger.py", "boom")
 MARKED = {"runs/0/tags/length": (0, 1), **{f"runs/0/{kind}/failure.txt": (ABSENT, True) for kind in ("files", "disk")}}
-#: The scripts that show each row of the page. A name begins with the row's title.
+#: The scripts that show each entry of the page. A name begins with the entry's title.
 LISTED = {
     "Start": Script(
         """
@@ -547,11 +547,11 @@ def test_a_listed_difference_is_all_that_differs(tmp_path, title):
     assert compare(tmp_path, LISTED[title]) == LISTED[title].differs != {}
 
 
-def test_the_page_lists_exactly_those_and_gives_each_a_reason():
-    page = (ROOT / "docs/moving.rst").read_text().partition("\nWith several processes")[0]
-    rows = [re.split(r"\n     - ", row) for row in re.findall(r"   \* - \*\*(.*(?:\n     .*)*)", page)]
-    assert [title.rstrip("*") for title, *_ in rows] == list(dict.fromkeys(name.partition(":")[0] for name in LISTED))
-    assert all(len(row) == 4 and all(row) for row in rows)
+def test_the_page_lists_exactly_those():
+    page = (ROOT / "docs/moving.rst").read_text().partition("\nStarting\n")[2]
+    titles = re.findall(r"^(\w.*)\n    \S", page, re.MULTILINE)
+    on_several_ranks = ["torchmetrics on XLA", "bf16-true on XLA", "Uneven shards"]  # tests/right_numbers shows those
+    assert sorted(titles) == sorted({name.partition(":")[0] for name in LISTED}.union(on_several_ranks))
 
 
 def test_the_harness_sees_a_fault_of_each_kind(tmp_path):

@@ -1,4 +1,4 @@
-"""Prints the table of ``docs/patches.rst``, from the patches that the package declares."""
+"""Prints each patch that the package declares, with its reason and its module."""
 
 import importlib
 import pkgutil
@@ -6,14 +6,6 @@ import sys
 
 import lightning_wandb_xla
 from lightning_wandb_xla.util.patch import Patches
-
-HEAD = """.. list-table::
-   :header-rows: 1
-
-   * - What is patched
-     - Why
-     - Declared in
-"""
 
 
 def declared():
@@ -27,11 +19,8 @@ def declared():
 
 
 def table():
-    rows = []
-    for module, patch in declared():
-        library = patch.modules[0].partition(".")[0]
-        rows.append(f"   * - ``{patch.path}`` of {library}\n     - {patch.why}\n     - ``{module}``\n")
-    return HEAD + "".join(dict.fromkeys(rows))
+    rows = (f"{patch.path} of {patch.modules[0].partition('.')[0]} ({module})\n    {patch.why}\n" for module, patch in declared())
+    return "".join(dict.fromkeys(rows))
 
 
 if __name__ == "__main__":

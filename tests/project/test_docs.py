@@ -19,6 +19,10 @@ def test_it_is_valid_and_its_links_lead_somewhere(page):
     assert page.name == "README.rst" or f"<{page.relative_to(ROOT)}>" in PAGES[0].read_text()
 
 
+def test_the_manual_is_short():
+    assert sum(len(page.read_text().split()) for page in PAGES if page.stem not in ("CHANGELOG", "contributing")) < 9000
+
+
 def test_the_reference_names_every_new_parameter():
     text = (ROOT / "docs/reference.rst").read_text()
     parameters = inspect.signature(XlaSafeWandbLogger).parameters.values()
@@ -37,7 +41,7 @@ def test_troubleshooting_quotes_our_real_messages():
 def test_the_examples_run(tmp_path):
     job = Job(tmp_path, "manual_examples.py", *PAGES, layout="v3-8").wait()
     assert len(job.notes("example")) == sum(len(examples(page)) for page in PAGES) > 5
-    assert [run.exit_code for run in job.runs] == [0] * 9 and job.warnings == []
+    assert [run.exit_code for run in job.runs] == [0] * 8 and job.warnings == []
 
 
 @pytest.mark.xla

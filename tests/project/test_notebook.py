@@ -23,7 +23,7 @@ Regression.on_train_batch_start = pause
 @pytest.fixture
 def kernel(tmp_path):
     with (tmp_path / "kernel.log").open("w") as log:
-        env = {**os.environ, "IPYTHONDIR": str(tmp_path / "ipython")}
+        env = {**os.environ, "IPYTHONDIR": str(tmp_path / "ipython"), "TPU_PROCESS_ADDRESSES": "local"}
         manager, client = start_new_kernel(cwd=tmp_path, env=env, stdout=log, stderr=log)
     yield manager, client
     client.stop_channels()
@@ -40,7 +40,7 @@ def test_the_training_cell_runs_twice_and_again_after_an_interrupt(tmp_path, ker
             reply = client.execute(source, reply=True, timeout=120)["content"]
             assert reply["status"] == "ok", "\n".join(reply["traceback"])
 
-    run(setup, train, train, PAUSE)
+    run(setup, "assert 'TPU_PROCESS_ADDRESSES' not in os.environ", train, train, PAUSE)
     client.execute(train, stop_on_error=False)
     until(lambda: len(list(tmp_path.glob("paused-*"))) == 8)
     manager.interrupt_kernel()

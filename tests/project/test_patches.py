@@ -85,6 +85,5 @@ def test_a_plain_script_gets_only_the_patches_that_serve_it(tmp_path):
     assert note["is_global"]
 
 
-def test_the_manual_lists_every_patch():
-    """``python tests/project/list_patches.py`` prints the table for it."""
-    assert (ROOT / "docs/patches.rst").read_text().endswith(table())
+def test_each_patch_is_listed_with_its_reason():
+    assert "Fabric.save of lightning (adapter.fabric)\n    No hook lets a checkpoint name its run.\n" in table()
