@@ -5,7 +5,6 @@ Each imports only what it needs, since ``run`` must not import torch before the 
 
 import argparse
 import os
-import re
 import sys
 
 from lightning_wandb_xla import drop_in
@@ -22,7 +21,7 @@ _MACHINE = {
 
 
 def place(text: str) -> str:
-    if not re.fullmatch(frames.IGNORED_PLACE, text):
+    if not frames.is_path_or_line(text):
         raise argparse.ArgumentTypeError(f"give PATH or PATH:LINE, not {text!r}")
     return text
 
@@ -97,8 +96,6 @@ def main() -> int:
     diagnosis = {key: options.pop(key) for key in options.keys() & {"diagnose", "steps", "json", "ignore"}}
     if diagnosis and "diagnose" not in diagnosis:
         parser.error(f"--{min(diagnosis)} needs --diagnose")
-    if not os.path.isdir(os.path.dirname(diagnosis.get("json", "/"))):
-        parser.error(f"--json: there is no folder for {diagnosis['json']}")
     try:
         tpu = machine.Machine.of(**options)
         host.require_torch_xla()

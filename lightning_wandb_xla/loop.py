@@ -25,9 +25,20 @@ _UNTIMED = "No hook times the wait for a batch."
 
 
 class LoopListener:
-    """Each method is optional, is called in the thread that trains, and must not raise."""
+    """Each method is optional, is called in the thread that trains, and must not raise.
 
-    #: Whether it hears more than optimizer steps: the ``on_`` methods and syncs, of the thread that called ``listen``.
+    With ``follows_loop``, it may also have these, and any other that a feature calls through ``tell``:
+
+    - ``on_batch(loader, waited, is_exhausted)``: the loop has waited that many seconds for a batch of this iterator's,
+      or to learn that there is none.
+    - ``on_backward()``: a backward pass begins.
+    - ``on_pause()``: something begins that is no part of a step, such as validation.
+    - ``on_resume(step)``: training begins at this step, or goes on after a pause.
+    - ``on_evaluated_batch()``: Lightning has ended a batch outside training.
+    - ``before_sync()`` and ``after_sync()``: the script or its loader calls ``torch_xla.sync``.
+    """
+
+    #: Whether it hears more than optimizer steps, of the thread that called ``listen``.
     follows_loop = False
     #: Whether it goes on listening in a forked child.
     survives_fork = False
@@ -41,24 +52,6 @@ class LoopListener:
 
     def after_step(self, optimizer: Optimizer) -> None:
         """The step has ended without an exception."""
-
-    def on_batch(self, loader: object, waited: float, is_exhausted: bool) -> None:
-        """The loop has waited that many seconds for a batch of this iterator's, or to learn that there is none."""
-
-    def on_backward(self) -> None:
-        """A backward pass begins."""
-
-    def on_resume(self, step: int) -> None:
-        """Training begins at this step, or goes on after something that is no part of a step, such as validation."""
-
-    def on_evaluated_batch(self) -> None:
-        """Lightning has ended a batch outside training."""
-
-    def before_sync(self) -> None:
-        """The script or its loader calls ``torch_xla.sync``."""
-
-    def after_sync(self) -> None:
-        """That call has returned."""
 
 
 class StepTimer(LoopListener):
@@ -154,8 +147,11 @@ def _forget_parents_listeners() -> None:
 
 def tell(method: str, *args: object) -> bool:
     """Call a method of each listener that follows the calling thread's loop and has it. Return whether any has."""
-    listeners = [one for one, thread in _listeners.copy().items() if thread == threading.get_ident()]
-    listeners = [one for one in listeners if one.follows_loop and hasattr(one, method)]
+    listeners = [
+        one
+        for one, thread in _listeners.copy().items()
+        if thread == threading.get_ident() and one.follows_loop and hasattr(one, method)
+    ]
     for listener in listeners:
         getattr(listener, method)(*args)
     return bool(listeners)

@@ -200,7 +200,12 @@ def may_be_pod() -> bool:
     return not threads.wait(hosts, timeouts.count_hosts) or hosts.exception() is not None or hosts.result() != 1
 
 
+def has_world_size_variable() -> bool:
+    """Whether a launcher such as torchrun has said that the job has several ranks."""
+    return os.environ.get("WORLD_SIZE", "1") != "1"
+
+
 def may_have_peers() -> bool:
     """Whether another main process may create the run. On a TPU, torchrun's rank 0 need not have XLA's ordinal 0."""
-    is_torchrun_on_tpu = os.environ.get("WORLD_SIZE", "1") != "1" and xla.has_tpu_chips()
+    is_torchrun_on_tpu = has_world_size_variable() and xla.has_tpu_chips()
     return has_nonzero_rank_variable() or is_torchrun_on_tpu or may_be_pod()

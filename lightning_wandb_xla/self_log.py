@@ -24,7 +24,7 @@ def _update_metrics(original: Callable[..., None], results: Any, key: str, value
     original(results, key, value, *args)
     metric = results[key]
     if not hasattr(metric, "_line"):
-        metric._line = frames.place(frames.here())
+        metric._line = frames.place_here()
     if metric.is_tensor and metric.meta.on_step and metric.meta.sync.should:
         metric._unsynced = value
 

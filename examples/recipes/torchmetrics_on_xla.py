@@ -15,7 +15,7 @@ from lightning_wandb_xla import XlaSafeWandbLogger
 def gather(state, group=None):
     """Return each core's state. They must have the same shape."""
     states = xm.all_gather(state[None])
-    torch_xla.sync()  # or core 0 would run the collective alone when it prints the results
+    torch_xla.sync()  # without this, core 0 would run the collective alone when it prints the results
     return list(states)
 
 

@@ -103,7 +103,8 @@ def _correct_numbers(trainer: "Trainer", session: Session) -> None:
 
         if means.is_rounded():
             means.xla_patches.apply_while_alive(session)
-        if trainer.world_size > 1 and not xla.is_spmd():
+        # Under SPMD the value is whole already, and another strategy's ranks need not be XLA's.
+        if trainer.world_size > 1 and nested.is_a(trainer.strategy, "XLAStrategy") and not xla.is_spmd():
             objects.patches.apply_while_alive(session)
     elif trainer.world_size > 1:
         from lightning_wandb_xla.numbers import means

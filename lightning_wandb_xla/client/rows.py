@@ -46,6 +46,10 @@ class Row:
     #: Records a plugin's own row after this one. Within ``on_row``, an error of the device would become a warning.
     record_next: Callable[[], None] | None = None
 
+    def note_read(self) -> None:
+        if self.on_read:
+            self.on_read(self.data)
+
     @classmethod
     def of_user(cls, data: Mapping[str, object], step: SupportsIndex | None, commit: bool | None) -> "Row":
         """Make one from the arguments of ``run.log``."""
@@ -154,9 +158,8 @@ class History:
 
     def _write_with(self, watched: Values, row: Row) -> None:
         """Write a row with as many of ``watch``'s values as fit, and then rows of their own with the rest."""
-        if len(self._watched_keys) < MOST_WATCHED_KEYS:
-            new = (key for key in watched if key not in self._watched_keys)
-            self._watched_keys.update(list(new)[: MOST_WATCHED_KEYS - len(self._watched_keys)])
+        new = [key for key in watched if key not in self._watched_keys]
+        self._watched_keys.update(new[: MOST_WATCHED_KEYS - len(self._watched_keys)])
         rest = [key for key in watched if key not in self._watched_keys]
         data = {key: watched[key] for key in watched if key in self._watched_keys} | row.data
         if row.kind is RowKind.USER:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lightning_wandb_xla.health.findings import READ, Cost, Finding
+from lightning_wandb_xla.health.findings import Cost, Finding
 from lightning_wandb_xla.health.trace import Call
 from lightning_wandb_xla.util import frames
 from lightning_wandb_xla.util.frames import Stack
@@ -124,7 +124,7 @@ def reads(steps: list[Step], loop: str) -> list[Finding]:
             f"{place} reads a tensor in most steps of {loop} ({how}, {count} a step). The host waits for the device"
             f" there, and cannot prepare the next step. {cure}"
         )
-        found.append(Finding(f"{READ} {place}", text, Cost.READS, count))
+        found.append(Finding(f"read {place}", text, Cost.READS, count))
     return found
 
 

@@ -24,8 +24,8 @@ from lightning_wandb_xla.xla import api, counters
 WARM_UP, MOST_COMPILING_STEPS = 5, 6
 TRACED_STEPS, MOST_TRACES = 3, 2
 #: A job that pads to a few lengths compiles each once. It keeps recompiling only if it does in so many steps, or ends
-#: while it still does in this share of them.
-_NO_LEVELLING_OFF, _NEARLY_ALL = 20, 0.9
+#: while it still does, and has in this share of them. The step after a validation shows no compile.
+_NO_LEVELLING_OFF, _MOST = 20, 0.75
 #: To count reads is slow, so it is done in the first few of every so many steps.
 _COUNTED, _COUNTING_PERIOD = 16, 256
 #: A loop reads in most steps if it has in so many of so many.
@@ -42,20 +42,17 @@ class Counts(NamedTuple):
     graphs: int
     fallbacks: collections.Counter[str]
     reads: int | None
-    compile_seconds: float = 0
 
     @classmethod
     def now(cls, with_reads: bool) -> "Counts":
         reads = counters.reads() if with_reads else None
-        compiles, fallbacks = counters.compiles(), collections.Counter(counters.fallbacks())
-        return cls(compiles, counters.graphs(), fallbacks, reads, counters.compile_seconds(compiles))
+        return cls(counters.compiles(), counters.graphs(), collections.Counter(counters.fallbacks()), reads)
 
     def since(self, old: "Counts") -> "Counts":
         fallbacks, reads = self.fallbacks - old.fallbacks, None
         if self.reads is not None and old.reads is not None:
             reads = max(0, self.reads - old.reads - fallbacks.total())
-        seconds = self.compile_seconds - old.compile_seconds
-        return Counts(self.compiles - old.compiles, self.graphs - old.graphs, fallbacks, reads, seconds)
+        return Counts(self.compiles - old.compiles, self.graphs - old.graphs, fallbacks, reads)
 
 
 def has_compiled() -> bool:
@@ -68,7 +65,6 @@ class ProblemDetector:
 
     #: Why the loop recompiles, until it is known whether that levels off.
     _recompile_cause = ""
-    _compile_seconds = 0.0
 
     def __init__(self, loop: str, find: Callable[[Finding], None]) -> None:
         self._loop, self._find = loop, find
@@ -96,7 +92,6 @@ class ProblemDetector:
             return
         if counts.compiles and self.steps > WARM_UP:
             self._compiling_steps.append(str(self.steps - 1))
-            self._compile_seconds += counts.compile_seconds
             if len(self._compiling_steps) % MOST_COMPILING_STEPS == 0:
                 self._suspect(_RECOMPILES)
             self._report_recompiles(_NO_LEVELLING_OFF)
@@ -120,12 +115,15 @@ class ProblemDetector:
 
     def stop(self) -> None:
         self._conclude()
-        self._report_recompiles(min(_NO_LEVELLING_OFF, _NEARLY_ALL * (self.steps - WARM_UP)))
+        if str(self.steps - 1) in self._compiling_steps:
+            self._report_recompiles(_MOST * (self.steps - WARM_UP))
 
     def _report_recompiles(self, fewest: float) -> None:
-        count, seconds = len(self._compiling_steps), self._compile_seconds
-        if self._recompile_cause and count >= fewest:
-            text = f"XLA keeps recompiling in {self._loop} ({seconds:.1f} s in {count} steps): {self._recompile_cause}"
+        if self._recompile_cause and len(self._compiling_steps) >= fewest:
+            seconds = counters.compile_seconds()
+            text = (
+                f"XLA keeps recompiling in {self._loop} ({seconds:.1f} s of compiles so far): {self._recompile_cause}"
+            )
             self._recompile_cause = ""
             self._find(Finding(f"{_RECOMPILES} {self._loop}", text, Cost.SECONDS, seconds))
 
@@ -229,7 +227,7 @@ class StepExaminer(loop.LoopListener):
                 return
         calls = self._trace and self._trace.stop()
         if calls and self._traced is detector:
-            ends_at = frames.place(frames.here())
+            ends_at = frames.place_here()
             detector.add_traced(Step(calls, self._has_synced or api.is_eager(), counts.compiles > 0, ends_at))
         detector.add_counts(counts)
         self._at_step, self._has_synced, self._traced = now, False, detector

@@ -1,5 +1,6 @@
 """Follows one rank, and draws conclusions from all ranks' facts. It needs a ``Job``, and no run."""
 
+import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ from torch.optim import Optimizer
 from lightning_wandb_xla import loop, self_log
 from lightning_wandb_xla.client.rows import Values
 from lightning_wandb_xla.health import findings, nonfinite, replicas
-from lightning_wandb_xla.health.findings import READ, Cost, Finding
+from lightning_wandb_xla.health.findings import Cost, Finding
 from lightning_wandb_xla.job.job import Job
 from lightning_wandb_xla.job.status import RankStatus
 from lightning_wandb_xla.numbers import checks
@@ -24,8 +25,6 @@ if TYPE_CHECKING:
 PATCHES = (self_log.patches, checks.patches, checks.xla_patches, nonfinite.patches)
 #: The fact in a rank's status that has the findings which it was the first to come to.
 _FINDINGS = "findings"
-#: The most lines that are named for reads. One cause, such as a metric's checks, tends to have many.
-_MOST_READS = 5
 #: The loader is judged over so many steps, or at the end over the few that are left. The first steps compile.
 _LOADER_STEPS, _FEWEST_LOADER_STEPS, _FIRST_STEPS = 50, 8, 5
 #: It is slow if a step waits for this share of its time, and at least for so many seconds.
@@ -44,8 +43,8 @@ class RankDiagnostics(loop.StepTimer):
         self._job, self._rank, self._say, self._ignored = job, rank, say, ignored
         self._sampler = replicas.WeightSampler(job, rank)
         self.values = nonfinite.ValueChecker(job, rank)
-        self._causes: set[str] = set()
-        self._reads, self._thread = 0, threading.get_ident()
+        self._find = functools.cache(self._enter)  # a check may come to the same finding in each step
+        self._thread = threading.get_ident()
         #: It is there once XLA's runtime is, which a script may start at any time.
         self.examiner: StepExaminer | None = None
         for patches in PATCHES:
@@ -62,14 +61,8 @@ class RankDiagnostics(loop.StepTimer):
 
     before_sync = on_backward
 
-    def _find(self, finding: Finding) -> None:
-        is_new = finding.cause not in self._causes
-        self._causes.add(finding.cause)
-        if not is_new or findings.is_ignored(finding, self._ignored):
-            return
-        is_read = finding.cause.startswith(f"{READ} ")
-        self._reads += is_read
-        if not (is_read and self._reads > _MOST_READS) and findings.enter(self._job, finding):
+    def _enter(self, finding: Finding) -> None:
+        if not findings.is_ignored(finding, self._ignored) and findings.enter(self._job, finding):
             self._add_to_fact(_FINDINGS, finding.cause, finding)
             self._say(finding.text)
 

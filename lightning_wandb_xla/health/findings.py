@@ -8,9 +8,6 @@ from typing import NamedTuple
 from lightning_wandb_xla.job.job import Job
 from lightning_wandb_xla.util import frames, nested
 
-#: Begins the cause of each line that reads a tensor.
-READ = "read"
-
 
 class Cost(enum.IntEnum):
     """What a fault costs, the worst first. Time is counted in seconds, or where that is not known, in reads a step."""

@@ -63,10 +63,8 @@ class ValueChecker:
     def add(self, values: Values, order: int, step: int, lines: Mapping[str, str]) -> None:
         """Check values that may be tensors, now or later."""
         for key, value in values.items():
-            if not isinstance(value, Tensor):
+            if not isinstance(value, Tensor) or value.is_cpu:
                 self.check({key: value}, order, step, lines)
-            elif value.numel() == 1 and value.is_cpu:
-                self.check({key: value.item()}, order, step, lines)
             elif value.numel() == 1:
                 self._waiting.append((value.detach(), key, order, step, lines))
         if len(self._waiting) > _MOST_WAITING:
@@ -79,13 +77,15 @@ class ValueChecker:
 
         def check(tensors: list[Tensor]) -> None:
             for tensor, (_, key, *rest) in zip(tensors, waiting, strict=False):
-                self.check({key: tensor.item()}, *rest)  # type: ignore[arg-type]
+                self.check({key: tensor}, *rest)  # type: ignore[arg-type]
 
         read_later([entry[0] for entry in waiting], check, is_last)
 
     def check(self, values: Values, order: int, step: int, lines: Mapping[str, str]) -> None:
-        """Check plain values that the rank had after ``order`` optimizer steps. ``lines`` says where each is logged."""
+        """Check host values that the rank had after ``order`` optimizer steps. ``lines`` says where each is logged."""
         for key, value in values.items():
+            if isinstance(value, Tensor) and value.numel() == 1:
+                value = value.item()
             if type(value) is not float:
                 continue
             last = self._last_finite.get(key)
@@ -127,6 +127,4 @@ def value_finding(by_rank: dict[int, tuple[int, str]], is_whole_job: bool) -> st
 
 
 def parameter_finding(by_rank: dict[int, tuple[int, str]]) -> str | None:
-    if not by_rank:
-        return None
-    return f"The first non-finite tensor that watch saw is {min(by_rank.values())[1]}."
+    return f"The first non-finite tensor that watch saw is {min(by_rank.values())[1]}." if by_rank else None

@@ -8,6 +8,7 @@ import time
 import weakref
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -58,13 +59,15 @@ class WeightSampler:
         sample = (steps in EARLY or steps % PERIOD == 0) and not xla.is_spmd() and _sample(optimizer)
         if not sample:
             return
-        shapes, place = list(map(describe, sample)), frames.place(frames.here())
+        shapes, place = list(map(describe, sample)), frames.place_here()
         # The shapes tell the same optimizer on each rank, and so does how many such came before it.
         kind = f"{nested.checksum(shapes)}-"
         name = self._names.setdefault(optimizer, kind + str(sum(one.startswith(kind) for one in self._sums)))
         self._sums.setdefault(name, None)
 
         def note(values: list[Tensor]) -> None:
+            if not all(map(torch.is_tensor, values)):
+                return
             _, _, earlier = self._sums[name] or (place, shapes, [])
             # The first check tells the cause, and another rank may be one check behind.
             checks = [*earlier[:1], *earlier[1:][-1:], (steps, list(map(_sum, values)))]
@@ -77,7 +80,7 @@ class WeightSampler:
 
 
 def read_later(tensors: list[Tensor], callback: Callable[[list[Tensor]], None], is_last: bool = False) -> None:
-    """Give the tensors to ``callback``, or on XLA their copies on the host, unless that would take a graph.
+    """Give the tensors to ``callback``, or on XLA their copies on the host, with None where that would take a graph.
 
     With ``is_last`` no sync follows, so they are read now.
     """
@@ -87,10 +90,11 @@ def read_later(tensors: list[Tensor], callback: Callable[[list[Tensor]], None], 
     from lightning_wandb_xla.xla.snapshot import Snapshot
 
     snapshot = Snapshot(tensors, on_every_rank=False)
-    if is_last and not snapshot.pending:
+    snapshot.drop_pending()
+    if is_last:
         of_this_rank().read_within_deadline([snapshot])
         callback(snapshot.values or [])
-    elif not snapshot.pending:
+    else:
         of_this_rank().hold(snapshot, None, (), lambda: callback(snapshot.values or []))
 
 

@@ -6,7 +6,7 @@ Guaranteed: each call is passed on as it came, and no tensor is kept, read or co
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_wandb_xla.health.replicas import describe
-from lightning_wandb_xla.util import frames, threads
+from lightning_wandb_xla.util import frames, nested, threads
 from lightning_wandb_xla.util.frames import Stack
 from lightning_wandb_xla.util.log import log
 from lightning_wandb_xla.xla import api, counters
@@ -99,7 +99,7 @@ class Trace(TorchFunctionMode):
     def _note(self, name: str, given: list[object], result: object, counted: list[str]) -> None:
         tensors = _tensors_in(given)
         takes_xla = any(map(api.is_on_xla, tensors))
-        if name in ("__get__", "__set__") or not (takes_xla or any(map(api.is_on_xla, _tensors_in([result])))):
+        if name in ("__get__", "__set__") or not (takes_xla or any(map(api.is_on_xla, _tensors_in(result)))):
             return
         stack = frames.stack_of(sys._getframe(2))
         if next(frame.is_ours for frame in stack if not frame.is_torch):
@@ -115,12 +115,8 @@ class Trace(TorchFunctionMode):
         self._calls.append(Call(stack, name, list(map(describe, tensors)), arguments, not takes_xla, is_read, counted))
 
 
-def _tensors_in(values: Iterable[object]) -> list[Tensor]:
-    found = []
-    for value in values:
-        items = value if isinstance(value, list | tuple) else [value]
-        found += [item for item in items if isinstance(item, Tensor)]
-    return found
+def _tensors_in(value: object) -> list[Tensor]:
+    return [leaf for leaf in nested.leaves(value) if isinstance(leaf, Tensor)]
 
 
 def _as_text(value: object) -> str:

@@ -80,8 +80,7 @@ class SharedFolder:
             draft.replace(self.path / name)
         except OSError as error:
             self._warn(error)
-            with contextlib.suppress(OSError):  # or we would read an older value
-                (self.path / name).unlink()
+            self._unlink(name)  # or we would read an older value
             return False
         return True
 
@@ -110,6 +109,9 @@ class SharedFolder:
 
     def remove(self, name: str) -> None:
         self._written.pop(name, None)
+        self._unlink(name)
+
+    def _unlink(self, name: str) -> None:
         with contextlib.suppress(OSError):
             (self.path / name).unlink()
 

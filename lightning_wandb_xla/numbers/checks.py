@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from torch.utils.data import DistributedSampler
+
 from lightning_wandb_xla import loop
 from lightning_wandb_xla.rank import SINGLE_RANK, current_rank
 from lightning_wandb_xla.util import frames, nested, xla
@@ -51,7 +53,7 @@ def _sync_metric(original: Callable[..., None], metric: Any, *args: object, **kw
     if metric._is_synced:
         _gathering.add(current_rank())
     elif kwargs.get("should_sync") and metric._should_unsync and _is_first_of_several_cores():
-        what = f"{frames.place(frames.here())}: {type(metric).__name__}.compute()"
+        what = f"{frames.place_here()}: {type(metric).__name__}.compute()"
         _report(
             what,
             f"{what} is the value of one core's data alone, since torchmetrics does not sync on XLA. Give self.log the"
@@ -84,15 +86,15 @@ _FOLLOWED = "No hook shows what the script does with its torchmetrics objects."
 
 @patches.wrap(TRAINERS, "trainer.call:_call_lightning_module_hook", why=_FOLLOWED)
 def _call_hook(original: Callable[..., object], trainer: "Trainer", name: str, *args: object, **kwargs: object) -> Any:
-    """Note each metric's count of updates as an epoch starts, and after its first batch."""
+    """Note how many updates each metric has from earlier epochs. Once its count is no higher, it has been reset."""
     result, results = original(trainer, name, *args, **kwargs), trainer._results
     if results is not None and name.endswith("_epoch_start"):
         modules = trainer.lightning_module.modules()
-        vars(results)["_metrics"] = [[one, one._update_count] for one in modules if nested.is_a(one, "Metric")]
+        vars(results)["_metrics"] = [[one, one._update_count] for one in modules if hasattr(one, "_update_count")]
     elif name.endswith("_batch_end"):
         for entry in getattr(results, "_metrics", ()):
-            if len(entry) == 2:
-                entry.append(entry[0]._update_count)
+            if entry[0]._update_count <= entry[1]:
+                entry[1] = 0
     return result
 
 
@@ -102,32 +104,38 @@ def _log(
 ) -> None:
     original(module, name, value, *args, **kwargs)
     results: Any = module._trainer and module._trainer._results
-    for metric, at_start, *after_a_batch in getattr(results, "_metrics", ()):
-        is_of_batch = value is metric._forward_cache and not _is_mean_of_samples(metric)
-        has_old_data = 0 < at_start < sum(after_a_batch) and not _is_meant_to_run_on(metric, results.training)
-        if not is_of_batch and not (has_old_data and value is metric._computed):
-            continue
-        result = next(one for one in results.values() if one.meta.name == name)
-        if not is_of_batch:
+    for metric, old_updates in getattr(results, "_metrics", ()):
+        if value is metric._forward_cache or value is metric._computed:
+            for result in results.values():
+                if result.meta.name == name:
+                    _check_result(result, metric, value is metric._forward_cache, old_updates)
+
+
+def _check_result(result: Any, metric: Any, is_of_batch: bool, old_updates: int) -> None:
+    meta = result.meta
+    if is_of_batch:
+        if meta.on_epoch and meta.is_mean_reduction and not _is_mean_of_samples(metric):
             _report(
-                f"reset {name}",
-                f"{_describe(result)} has the data of earlier epochs in it, since its metric is never reset. Call"
-                " reset() after compute(), or log the metric itself.",
-            )
-        elif result.meta.on_epoch and result.meta.is_mean_reduction:
-            _report(
-                f"batches {name}",
+                f"batches {meta.name}",
                 f"{_describe(result)} is the mean of each batch's {type(metric).__name__}, which is not that of the"
                 " epoch. Update the metric, and log the metric itself.",
             )
+    # A value that is logged in a step may cover the last so many steps, whichever epoch they are in.
+    elif old_updates and "epoch_end" in meta.fx and not _is_meant_to_run_on(metric, "train" in meta.fx):
+        _report(
+            f"reset {meta.name}",
+            f"{_describe(result)} has the data of earlier epochs in it, since its metric is never reset. Call"
+            " reset() after compute(), or log the metric itself.",
+        )
 
 
 def _is_mean_of_samples(metric: Any) -> bool:
     """Whether the mean of its batches' values is the epoch's value."""
-    is_plain_accuracy = nested.is_a(metric, "MulticlassAccuracy", "MultilabelAccuracy") and metric.average == "micro"
-    is_plain_error = nested.is_a(metric, "MeanSquaredError") and metric.squared
-    is_always = nested.is_a(metric, "BinaryAccuracy", "MeanAbsoluteError", "MeanMetric")
-    return is_plain_accuracy or is_plain_error or is_always
+    if nested.is_a(metric, "MulticlassAccuracy", "MultilabelAccuracy"):
+        return metric.average == "micro"
+    if nested.is_a(metric, "MeanSquaredError"):
+        return metric.squared
+    return nested.is_a(metric, "BinaryAccuracy", "MeanAbsoluteError", "MeanMetric")
 
 
 def _is_meant_to_run_on(metric: Any, is_training: bool) -> bool:
@@ -139,8 +147,11 @@ def _is_meant_to_run_on(metric: Any, is_training: bool) -> bool:
 def _check_epoch(original: Callable[..., None], connector: Any) -> None:
     original(connector)
     trainer = connector.trainer
-    synced = [one for one in trainer._results.values() if one.is_tensor and one.meta.sync.should]
-    synced = [one for one in synced if not one.meta.sync.rank_zero_only]
+    synced = [
+        one
+        for one in trainer._results.values()
+        if one.is_tensor and one.meta.sync.should and not one.meta.sync.rank_zero_only
+    ]
     for level in ("on_step", "on_epoch"):
         keys = [(one.meta.name, _describe(one)) for one in synced if getattr(one.meta, level)]
         loop.tell("on_key_order", f"{trainer.state.stage} {level}", keys)
@@ -150,11 +161,12 @@ def _check_epoch(original: Callable[..., None], connector: Any) -> None:
             _check_sampler(loader, batches)
 
 
+@process_warnings.warn_on_error("count the sampler's repeats")
 def _check_sampler(loader: Any, batches: float) -> None:
     loader = getattr(loader, "_loader", loader)  # XLA's wrapper
     sampler: Any = getattr(getattr(loader, "batch_sampler", None) or loader, "sampler", None)
-    if nested.is_a(sampler, "DistributedSampler") and batches >= len(loader) and not loader.drop_last:
-        repeats = sampler.total_size - len(sampler.dataset)
+    if isinstance(sampler, DistributedSampler) and batches >= len(loader) and not loader.drop_last:
+        repeats = sampler.total_size - len(sampler.dataset)  # type: ignore[arg-type]
         if repeats >= sampler.total_size / 100:
             _report(
                 "repeated samples",

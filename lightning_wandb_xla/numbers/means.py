@@ -95,7 +95,7 @@ def _compute(original: Callable[..., Tensor], metric: Any) -> Tensor:
     if hasattr(metric, "exact_sum"):
         metric.to("cpu")
         metric.value = metric.value + metric.exact_sum.view(torch.float32)
-        metric.exact_sum = torch.zeros_like(metric.exact_sum)
+        metric.exact_sum = metric.exact_sum * 0
     return original(metric)
 
 

@@ -59,20 +59,17 @@ def _sync(trainer: Any, is_last: bool) -> bool:
     results = {
         key: result
         for key, result in trainer._results.valid_items()
-        if not result.is_tensor and result.meta.on_epoch and not _is_synced(result) and _unsynced(result.value)
+        if not result.is_tensor and result.meta.on_epoch and _unsynced(result.value)
+        if result._computed is not getattr(result, "_synced", False)  # or it has the value that we gave it last
     }
-    own = {key: _read_states(result.value) for key, result in results.items()}
-    answers = collectives.all_gather_object((is_last, own))
+    own = {key: [one.metric_state for one in _unsynced(result.value)] for key, result in results.items()}
+    answers = collectives.all_gather_object((is_last, apply_to_collection(own, Tensor, lambda one: one.detach().cpu())))
     for key in sorted(results):
         of_cores = [states[key] for _, states in answers if key in states]
         if len(of_cores) > 1:
             with process_warnings.warn_on_error(f"sync {key} across the cores"):
                 _compute(results[key], of_cores, do_all_log=len(of_cores) == len(answers))
     return all(is_last for is_last, _ in answers)
-
-
-def _is_synced(result: Any) -> bool:
-    return result._computed is not None and result._computed is getattr(result, "_synced", None)
 
 
 def _metrics_in(module: torch.nn.Module) -> list[Metric]:
@@ -82,11 +79,6 @@ def _metrics_in(module: torch.nn.Module) -> list[Metric]:
 def _unsynced(logged: Metric) -> list[Metric]:
     """Return the metrics in an object that would sync under DDP, and do not here. A wrapper has several."""
     return [one for one in _metrics_in(logged) if one.sync_on_compute and not one.distributed_available_fn()]
-
-
-def _read_states(logged: Metric) -> States:
-    states = [one.metric_state for one in _unsynced(logged)]
-    return apply_to_collection(states, Tensor, lambda tensor: tensor.detach().cpu())
 
 
 def _compute(result: Any, of_cores: list[States], do_all_log: bool) -> None:

@@ -53,7 +53,9 @@ def add_step(row: Values) -> None:
         return
     loop = trainer.fit_loop.epoch_loop
     if trainer.state.fn == "fit":
-        is_off = trainer.validating or any(metric.meta.on_step for metric in loop.val_loop._results.values())
+        # Where validation has a value of the epoch, its last row is at the training step again.
+        is_of_epoch = {metric.meta.on_epoch for metric in loop.val_loop._results.values()}
+        is_off = trainer.validating or is_of_epoch == {False}
     else:  # the last row may be another checkpoint's
         is_off = loop._batches_that_stepped > trainer.global_step
     if is_off:

@@ -131,7 +131,7 @@ def _for_each(sessions: tuple["Session", ...], what: str, work: Callable[["Sessi
 
 def _save(session: "Session", is_connecting: bool) -> None:
     rank, job = session.rank(), session.job
-    is_restart = restart_count() != "0" and os.environ.get("WORLD_SIZE", "1") != "1"
+    is_restart = restart_count() != "0" and ranks.has_world_size_variable()
     # Until the ranks have met, one of them can die without a word to the others. Its launcher then stops them.
     if is_connecting or (is_restart and rank is None and not job.running()):
         cause = Cause(outcome.ERROR, f"{failures.name_of(rank)}: {_STOPPED}")

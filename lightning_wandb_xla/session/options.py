@@ -3,7 +3,6 @@
 import math
 import numbers
 import os
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -42,10 +41,6 @@ def _is_positive(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
 
 
-def _is_place(value: object) -> bool:
-    return isinstance(value, str) and bool(re.fullmatch(frames.IGNORED_PLACE, value))
-
-
 def as_health(value: Any) -> Any:
     """Return the argument as the options hold it. A list that ignores nothing still turns ``health`` on."""
     value = nested.resolved(value)
@@ -56,7 +51,7 @@ def as_health(value: Any) -> Any:
 _ALLOWED: dict[str, tuple[Callable[[object], bool], str]] = {
     **dict.fromkeys(("eager", "per_core", "defer_metrics"), (lambda value: value in (0, 1), "True or False")),
     "health": (
-        lambda value: value in (0, 1) or (isinstance(value, list) and all(map(_is_place, value))),
+        lambda value: value in (0, 1) or (isinstance(value, list) and all(map(frames.is_path_or_line, value))),
         "True, False, or a list of places to ignore, each PATH or PATH:LINE",
     ),
     "stall_timeout": (

@@ -1,7 +1,6 @@
 """One logger's run in this process: opens it, routes rows and calls to it, and ends it."""
 
 import math
-import os
 import time
 import weakref
 from contextlib import ExitStack
@@ -21,6 +20,7 @@ from lightning_wandb_xla.rank import (
     SINGLE_RANK,
     Rank,
     has_nonzero_rank_variable,
+    has_world_size_variable,
     in_process_group,
     is_helper_process,
     may_be_pod,
@@ -162,7 +162,7 @@ class Session:
                 self._installed.callback(arguments.withdraw_secrets, self.key)
                 for patches in (current.patches, exits.patches, wandb_globals.patches):
                     self._installed.enter_context(patches.applied())
-            has_other_processes |= process.is_child() or os.environ.get("WORLD_SIZE", "1") != "1"
+            has_other_processes |= process.is_child() or has_world_size_variable()
             if has_other_processes and not self._has_other_processes:
                 self._has_other_processes = True
                 self._installed.enter_context(exits.group_patches.applied())

@@ -59,14 +59,12 @@ class Recorder:
     def record_tensors(self, row: Row, sink: Sink | None, on_every_rank: bool) -> None:
         """Go on with a row that has other than plain values."""
         if sink or row.on_read:
-            for key in list(row.data):
-                make_plain(row.data, key, sink)
+            make_all_plain(row, sink)
             self.send(row, sink)
 
     def send(self, row: Row, sink: Sink | None) -> None:
         """Go on with a row of plain values."""
-        if row.on_read:
-            row.on_read(row.data)
+        row.note_read()
         if sink:
             self.after_rows(functools.partial(sink.add, row), rows=1, is_quick=True)
 
@@ -102,6 +100,11 @@ def _is_bfloat16(value: object) -> bool:
 def _for_numpy(value: Any) -> Any:
     """wandb turns each tensor into an array of numpy's, which has no bfloat16."""
     return value.float() if _is_bfloat16(value) else value
+
+
+def make_all_plain(row: Row, sink: Sink | None) -> None:
+    for key in list(row.data):
+        make_plain(row.data, key, sink)
 
 
 def make_plain(data: Values, key: str, sink: Sink | None) -> None:

@@ -139,10 +139,7 @@ def redact(text: str) -> str:
 
 
 def _version(name: str) -> str | None:
-    try:
-        return importlib.metadata.version(name)
-    except importlib.metadata.PackageNotFoundError:
-        return None
+    return next((installed.version for installed in importlib.metadata.distributions(name=name)), None)
 
 
 def _print(report: Facts) -> None:

@@ -14,8 +14,6 @@ from types import FrameType
 from typing import NamedTuple
 
 UNKNOWN = "an unknown line"
-#: A file or a folder whose findings are to be ignored, perhaps with a line.
-IGNORED_PLACE = r"[^:]+(:\d+)?"
 #: Finds the file and the line of each place that a message names.
 PLACE = re.compile(r"([\w./-]+\.py):(\d+)")
 _OURS = (str(Path(__file__).parents[1]) + os.sep, contextlib.__file__)
@@ -67,6 +65,11 @@ class Frame(NamedTuple):
 
 #: The innermost frame comes first.
 Stack = tuple[Frame, ...]
+
+
+def is_path_or_line(value: object) -> bool:
+    """Whether it is ``PATH`` or ``PATH:LINE``, as a place is given whose findings are to be ignored."""
+    return isinstance(value, str) and bool(re.fullmatch(r"[^:]+(:\d+)?", value))
 
 
 def outwards(frame: FrameType | None = None) -> Iterator[FrameType]:
@@ -137,6 +140,10 @@ def place(stack: Stack) -> str:
     'train.py:8'
     """
     return own_place(stack) or _library_line(stack) or UNKNOWN
+
+
+def place_here() -> str:
+    return place(here())
 
 
 def place_with_library(stack: Stack) -> str:

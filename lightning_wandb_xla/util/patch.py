@@ -1,7 +1,7 @@
 """How we change other libraries, and undo that.
 
 A feature has a ``Patches`` set, and decorates each replacement with its target and its reason. The set is in force
-for as long as anyone uses it. ``docs/patches.rst`` is generated from the sets.
+for as long as anyone uses it.
 """
 
 import contextlib
@@ -125,8 +125,8 @@ class Patches:
 
     def _override(self, patch: Patch, module: str) -> None:
         *parents, name = patch.path.split(".")
-        unmended = f"{module}.{patch.path} as we know it, so we cannot mend this: {patch.why}"
-        warn = functools.partial(process_warnings.warn_once, (patch, module), f"This release has no {unmended}")
+        message = f"This release has no {module}.{patch.path} as we know it, so we cannot mend this: {patch.why}"
+        warn = functools.partial(process_warnings.warn_once, (patch, module), message)
         try:
             owner = functools.reduce(getattr, parents, sys.modules[module])
             original = getattr(owner, name)

@@ -74,8 +74,7 @@ class StepReport:
         def send() -> None:
             if self.values:
                 row.data |= self.values
-                if row.on_read:
-                    row.on_read(row.data)
+                row.note_read()
                 client.add(row)
 
         self.session.recorder.after_rows(send, rows=1)

@@ -24,7 +24,6 @@ _NEEDED_TO_DEFER = (
     "_get_xla_tensors_text",
     "_unique_id_for_ir_and_data",
     "_xla_get_cpu_tensors",
-    "_xla_get_tensor_id",
     "_xla_step_marker",
     "_xla_sync_multi",
 )
@@ -69,10 +68,6 @@ def unwrapped(tensor: Tensor) -> Tensor:
     return torch._from_functional_tensor(tensor)
 
 
-def tensor_id(tensor: Tensor) -> int:
-    return native()._xla_get_tensor_id(tensor)
-
-
 def _describe(tensor: Tensor) -> str:
     return native()._get_xla_tensor_debug_info(tensor)
 
@@ -105,10 +100,6 @@ def are_filled(buffers: list[Tensor]) -> bool:
     """False until the device has accepted the graphs that compute them. If one failed, a read aborts the process."""
     descriptions = "".join(map(_describe, buffers))
     return "Data Handle: None" not in descriptions and "NumShards: 0" not in descriptions
-
-
-def is_about_reused_buffer(error: Exception) -> bool:
-    return "deleted or donated" in str(error)
 
 
 def needs_other_ranks(tensors: list[Tensor]) -> bool:

@@ -1,7 +1,5 @@
 """torch-xla's counters, which are those of the whole process. Their names are private."""
 
-import functools
-
 from lightning_wandb_xla.util.xla import native
 from lightning_wandb_xla.xla import api
 
@@ -17,9 +15,7 @@ def compiles() -> int:
     return count("UncachedCompile")
 
 
-@functools.lru_cache(1)
-def compile_seconds(compiles: int) -> float:
-    """Return the time that compiling has taken. To ask is slow, so that is done again only after further compiles."""
+def compile_seconds() -> float:
     return (native()._xla_metric_data("CompileTime") or [0, 0])[1] / 1e9
 
 

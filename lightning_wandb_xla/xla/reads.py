@@ -20,8 +20,6 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from torch import Tensor
-
 from lightning_wandb_xla.rank import SINGLE_RANK, current_rank, thread_key
 from lightning_wandb_xla.util import patch, threads
 from lightning_wandb_xla.util.timeouts import timeouts
@@ -134,12 +132,12 @@ class DeferredReads:
     # In the rank's own thread
 
     @contextlib.contextmanager
-    def around_sync(self, tensors: Sequence[Tensor] | None) -> Iterator[None]:
-        """Read what is due, and keep the rest safe across a sync of these ``tensors``, or of all if None."""
+    def around_sync(self, is_of_all: bool) -> Iterator[None]:
+        """Read what is due, and keep the rest safe across a sync, of all tensors or only of some."""
         with self._device_lock:
             try:
                 with self._on_device():
-                    if tensors is not None and not all(one.is_among(tensors) for one in self.pending_on_every_rank()):
+                    if not is_of_all:
                         self._compute_pending()  # this sync may reuse a buffer that they need
                     self.copy_out_of_user_buffers(also_read=self._readable(LAG))
             except RuntimeError:
@@ -248,9 +246,12 @@ class DeferredReads:
             with self._for_rank():
                 wait_for_dispatch([snapshot])
             with self._for_rank():
-                if snapshot.pending and _with_inputs([snapshot]):
+                if snapshot.pending and have_all_inputs([snapshot]):
                     snapshot.compute()
-                read(_with_inputs([snapshot]))
+                    wait_for_dispatch([snapshot])
+                # An input may be missing only because the rank has just started a graph, so nothing is given up here.
+                if not snapshot.pending and have_all_inputs([snapshot]):
+                    read([snapshot])
 
         for snapshot in snapshots:
             if not threads.wait(threads.start_task(functools.partial(read_one, snapshot)), timeouts.unresponsive):
@@ -291,7 +292,7 @@ class DeferredReads:
         try:
             yield
         except (RuntimeError, ValueError) as error:
-            if not api.is_about_reused_buffer(error):  # a sync has overtaken us, and has copied the value first
+            if "deleted or donated" not in str(error):  # else a sync has overtaken us, and copied the value first
                 self._errors.append(error.with_traceback(None))
                 api.before_each_read(raise_error)
 
@@ -350,22 +351,22 @@ _REUSES = "A sync reuses the buffer of a tensor that was changed in place, so a 
 
 @patches.wrap("torch_xla", ":_XLAC._xla_step_marker", why=_REUSES)
 def _sync(original: Callable[..., None], *args: object, **kwargs: object) -> None:
-    with of_this_rank().around_sync(None):
+    with of_this_rank().around_sync(is_of_all=True):
         original(*args, **kwargs)
     of_this_rank().calls.make(wait=False)
 
 
 @patches.wrap("torch_xla", ":_XLAC._xla_sync_multi", why=_REUSES)
-def _sync_some(original: Callable[..., None], tensors: Sequence[Tensor], *args: object, **kwargs: object) -> None:
+def _sync_some(original: Callable[..., None], *args: object, **kwargs: object) -> None:
     if not kwargs.get("sync_xla_data", True):  # it reuses no buffer, and our own graphs come this way
         raise_error()
-        return original(tensors, *args, **kwargs)
-    with of_this_rank().around_sync(tensors):
-        original(tensors, *args, **kwargs)
+        return original(*args, **kwargs)
+    with of_this_rank().around_sync(is_of_all=False):
+        original(*args, **kwargs)
 
 
 @patches.wrap("torch_xla", ":_XLAC._run_cached_graph", why="A compiled step may reuse buffers too, and needs no sync.")
 @patches.wrap("torch_xla", ":_XLAC._clear_pending_irs", why="Compiling a step discards every value that is pending.")
 def _compiled_step(original: Callable[..., object], *args: object, **kwargs: object) -> object:
-    with of_this_rank().around_sync(()):
+    with of_this_rank().around_sync(is_of_all=False):
         return original(*args, **kwargs)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lightning_wandb_xla.client.rows import STEP_KEY, Row
 from lightning_wandb_xla.client.sender import NOT_COMPUTED
-from lightning_wandb_xla.session.values import Recorder, Sink, make_plain
+from lightning_wandb_xla.session.values import Recorder, Sink, make_all_plain, make_plain
 from lightning_wandb_xla.util import nested, xla
 from lightning_wandb_xla.xla import api, lone_keys
 from lightning_wandb_xla.xla.lazy_row import LazyRow, can_wait
@@ -29,8 +29,7 @@ class DeferringRecorder(Recorder):
         is_alone = not on_every_rank and not is_only_rank()
         late = {key: value for key, value in row.data.items() if defers and _is_read_later(value, is_alone)}
         row.data.update(dict.fromkeys(late))  # they keep their places, and the row keeps no tensor alive
-        for key in list(row.data):
-            make_plain(row.data, key, sink)
+        make_all_plain(row, sink)
         lazy = LazyRow(late, not is_alone)
 
         def send() -> None:
@@ -46,8 +45,7 @@ class DeferringRecorder(Recorder):
                     self.session.warnings.warn_once(key, _GONE.format(key))
             if sink and len(values) < len(lazy.outline):
                 self.session.lost_rows.add("a value of theirs was gone before its step ran", warn=False)
-            if row.on_read:
-                row.on_read(row.data)
+            row.note_read()
             if sink:
                 sink.add(row)
 

@@ -82,6 +82,9 @@ class Snapshot:
     def pending_clones(self) -> list[Tensor]:
         return [self._clones[index] for index in self.pending]
 
+    def _packs(self) -> list[Tensor]:
+        return list({pack.tensor for pack, _ in self._packed.values()})
+
     def _forget_clones(self, indices: Iterable[int]) -> None:
         for index in indices:
             self._clones.pop(index, None)
@@ -94,7 +97,7 @@ class Snapshot:
         """Return the tensors that may depend on more than the ``sources``."""
         if not self._has_other_inputs:
             return []
-        return [*self._clones.values(), *{pack.tensor for pack, _ in self._packed.values()}]
+        return [*self._clones.values(), *self._packs()]
 
     def may_be_read_alone(self) -> bool:
         """Whether a read needs nothing of any other rank."""
@@ -117,7 +120,7 @@ class Snapshot:
         with self._computing:
             self._forget_clones(places)
             self._packed |= places
-            self.sources = list({pack.tensor for pack, _ in self._packed.values()})
+            self.sources = self._packs()
             self._has_other_inputs = bool(self.pending)
 
     def stop_borrowing(self) -> None:
@@ -137,7 +140,7 @@ class Snapshot:
     def fill(self, places: Places) -> None:
         """Take the values from packs that have been read."""
         found = self._on_host | {index: pack.values[position] for index, (pack, position) in places.items()}
-        if not self.is_lost:
+        if self.is_unread:  # another thread may have been quicker, and have let go of the packs since
             self.values = list(found.values())
 
     def release(self) -> None:
@@ -150,11 +153,6 @@ class Snapshot:
         self.pending = {}
 
     # Across a sync
-
-    def is_among(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether a sync of these tensors alone computes every pending value."""
-        ids = set(map(api.tensor_id, filter(api.is_on_xla, tensors)))
-        return sum(api.tensor_id(one) in ids for one in self._unchanged().values()) == len(self.pending)
 
     def before_sync(self) -> None:
         """Leave the pending values to their originals where those are unchanged, and else to the clones."""

@@ -80,7 +80,6 @@ def test_show_prints_what_each_run_holds(here, monkeypatch, capsys):
         ("emulate --step 3 train.py", "--step"),
         ("emulate --steps 3 train.py", "--steps needs --diagnose"),
         ("emulate --diagnose --steps many train.py", "--steps"),
-        ("emulate --diagnose --json nowhere/found.json train.py", "--json"),
     ],
 )
 def test_a_bad_flag_is_refused_by_name(here, monkeypatch, capsys, command, named):

@@ -11,9 +11,9 @@ READ, NAN = (line_of("endless.py", mark) for mark in ("read", "nan"))
 
 
 def diagnose(folder, layout, way, *flags, code):
-    job = Job(folder, "--diagnose", "--json", "found.json", *flags, script_named("endless.py"), way, layout=layout)
+    job = Job(folder, "--diagnose", "--json", "new/found.json", *flags, script_named("endless.py"), way, layout=layout)
     assert job.wait(code).notes("went on") == []
-    return job, json.loads((folder / "found.json").read_text())
+    return job, json.loads((folder / "new/found.json").read_text())
 
 
 def test_steps_ends_a_trainer_after_a_short_validation_and_the_costliest_finding_comes_first(tmp_path):

@@ -84,7 +84,7 @@ def handler_in_a_sync(logger):
     """A signal's handler runs as the native sync returns, before we have taken our values back."""
     for step, handler in enumerate((torch_xla.sync, logger.finish)):
         logger.log_metrics({"value": (value := torch.tensor([step + 2.0]).to("xla") * 2)}, step)
-        with reads.of_this_rank().around_sync(None):
+        with reads.of_this_rank().around_sync(is_of_all=True):
             inspect.unwrap(torch_xla._XLAC._xla_step_marker)(str(value.device), [], wait=False)
             handler()
 

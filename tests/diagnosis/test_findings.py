@@ -27,7 +27,9 @@ slow = pytest.mark.slow
 LOOPS = {
     "healthy": [],
     "buckets": [],
-    "shape": [r"in training \(\d+\.\d s in 11 steps\): {line} got float32\[14, 4\] after float32\[13, 4\]\. Pad each"],
+    "shape": [
+        r"in training \(\d+\.\d s of compiles so far\): {line} got float32\[14, 4\] after float32\[13, 4\]\. Pad each"
+    ],
     "index": ["recompiling in training .*: {line} has a changing index, 13 after 12"],
     "argument": [r"recompiling in training .*: {line} gave roll the arguments \(14, 0\) after \(13, 0\)"],
     "depth": ["recompiling in training .*: {line} ran 13 times in one step, after 12"],
@@ -92,12 +94,13 @@ def test_a_healthy_job_on_threads_raises_no_alarm(tmp_path):
 @pytest.mark.parametrize(("compiling", "steps", "is_said"), [(12, 20, False), (19, 400, False), (18, 18, True)])
 def test_compiles_that_level_off_are_no_finding_and_those_that_go_on_unseen_are(monkeypatch, compiling, steps, is_said):
     monkeypatch.setattr(detector, "has_compiled", lambda: True)  # so that it needs no trace
+    monkeypatch.setattr(detector.counters, "compile_seconds", lambda: 6.5)
     found = []
     loop = ProblemDetector("training", found.append)
     for step in range(steps):
-        loop.add_counts(Counts(step < compiling, 1, {}, None, 0.5))
+        loop.add_counts(Counts(step < compiling, 1, {}, None))
     loop.stop()
-    assert ["(6.5 s in 13 steps): it did at steps 5, 6, 7" in finding.text for finding in found] == [True] * is_said
+    assert ["(6.5 s of compiles so far): it did at steps 5, 6" in finding.text for finding in found] == [True] * is_said
 
 
 def test_a_job_that_never_stops_compiling_hears_of_it_while_it_runs(monkeypatch):

@@ -47,7 +47,7 @@ def test_a_stack_still_shows_which_hook_lightning_has_called(here, hook):
     stacks = []
     callback = common.L.pytorch.callbacks.LambdaCallback(**{hook: lambda *_: stacks.append(sys._getframe(1))})
     common.trainer(False, callbacks=[callback], enable_checkpointing=True).fit(common.Regression())
-    inside = frames.Frame("/lib/site-packages/other/callback.py", 1, f"Other.{hook}")
+    inside = frames.Frame("/lib/site-packages/lightning/callback.py", 1, f"Other.{hook}")
     assert frames.place((inside, *frames.stack_of(stacks[0]))) == f"the hook Other.{hook} (callback.py:1)"
 
 

@@ -108,7 +108,7 @@ def _contents(run):
         "history": without_times(run.history),
         "summary": summary,
         "files": {name: True for name in run.files if name != "output.log"},
-        "console": [line for line in run.console if line.startswith("script:")],
+        "console": [line for line in run.console if line.startswith("script: ")],
     }
 
 

@@ -246,6 +246,7 @@ SAME_TO_THE_SCRIPT = {
 }
 
 AXIS = {"runs/0/metrics/length": (0, 2)}
+LATE = {**AXIS, "runs/0/resume": (False, True)}
 BOOM = line_of("either_logger.py", "boom")
 MARKED = {"runs/0/tags/length": (0, 1), **{f"runs/0/{kind}/failure.txt": (ABSENT, True) for kind in ("files", "disk")}}
 #: The scripts that show each entry of the page. A name begins with the entry's title.
@@ -263,7 +264,7 @@ LISTED = {
         wandb.init(project="late")
         fit(logger)
         """,
-        {**AXIS, "runs/0/project": ("late", "lightning_logs")},
+        {**LATE, "runs/0/project": ("late", "lightning_logs")},
     ),
     "Later arguments: a subclass's own init": Script(
         """
@@ -293,7 +294,7 @@ LISTED = {
         fit(logger)
         logger.experiment is run
         """,
-        AXIS,
+        LATE,
     ),
     "Bad arguments": Script(
         """
@@ -324,7 +325,8 @@ LISTED = {
     ),
     "More is accepted: bfloat16": Script(
         """
-        logger, image = Logger(mode="disabled"), torch.ones(3, 4, 4, dtype=torch.bfloat16)
+        logger, image = Logger(id="off", mode="disabled"), torch.ones(3, 4, 4, dtype=torch.bfloat16)
+        logger.experiment.id
         raised(logger.log_image, "image", [image])
         """,
         {'raised(logger.log_image, "image", [image])': ("TypeError", None)},
@@ -385,7 +387,7 @@ LISTED = {
         """,
         {'os.environ["WANDB_MODE"]': ("dryrun", "offline")},
     ),
-    "Forks": Script(
+    "Forked runs": Script(
         """
         raised(lambda: Logger(fork_from="parent?_step=1").experiment)
         """,

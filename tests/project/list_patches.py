@@ -19,7 +19,10 @@ def declared():
 
 
 def table():
-    rows = (f"{patch.path} of {patch.modules[0].partition('.')[0]} ({module})\n    {patch.why}\n" for module, patch in declared())
+    rows = (
+        f"{patch.path} of {patch.modules[0].partition('.')[0]} ({module})\n    {patch.why}\n"
+        for module, patch in declared()
+    )
     return "".join(dict.fromkeys(rows))
 
 

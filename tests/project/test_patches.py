@@ -5,7 +5,7 @@ import types
 from unittest import mock
 
 import pytest
-from harness import ROOT, Job
+from harness import Job
 from list_patches import table
 
 from lightning_wandb_xla.util.log import LoggingWarning

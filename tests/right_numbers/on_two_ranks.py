@@ -8,7 +8,7 @@ import torch
 import torchmetrics
 from common import note
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, TQDMProgressBar
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 
@@ -23,6 +23,14 @@ def doubling_gather(state, group=None):
 
 def rank_of(module):
     return torch.tensor(float(module.global_rank), device=module.device)
+
+
+class Stream(IterableDataset):
+    def __init__(self, length):
+        self.length = length
+
+    def __iter__(self):
+        return iter(torch.ones(self.length))
 
 
 class Right(common.Regression):
@@ -52,7 +60,7 @@ class Right(common.Regression):
 
     def val_dataloader(self):
         """Rank 1 has no batch of the second."""
-        return [iter([torch.ones(1)]), iter([torch.ones(1)] * (1 - self.global_rank))]
+        return [DataLoader(Stream(1)), DataLoader(Stream(1 - self.global_rank))]
 
     def on_train_end(self):
         best = self.trainer.checkpoint_callback.best_model_score

@@ -30,7 +30,7 @@ def test_logged_objects_sync_for_the_run_and_for_checkpoints_with_no_hang_and_no
     assert [summary[key] for key in ("in step_epoch", "in hook", "gathered")] == [0.5] * 3
     assert (summary["in step_step"], summary["own"], summary["theirs"]) == (0, 0, 2)
     assert [note["best"] for note in notes[:2]] == [0.5, 0.5] and said(on_xla, "Right") == []
-    assert len({note["seed"] for note in notes}) == 1  # no sync was added
+    assert sorted(note["seed"] for note in notes[:2]) == sorted(note["seed"] for note in notes[2:])  # no sync was added
 
 
 @pytest.mark.xla
@@ -84,9 +84,14 @@ class Scored(common.Regression):
             torchmetrics.SumMetric(),
         )
         self.tokens, self.best = torchmetrics.SumMetric(), torchmetrics.MaxMetric()
+        self.of_three_steps, self.own = BinaryAccuracy(), type("Metric", (torch.nn.Module,), {})()
 
     def training_step(self, batch):
         self.tokens.update(16), self.train_accuracy.update(batch[1] > 0, batch[1] > 1)
+        self.of_three_steps.update(batch[1] > 0, batch[1] > 1)
+        if self.global_step % 3 == 2:
+            self.log("of three steps", self.of_three_steps.compute())
+            self.of_three_steps.reset()
         return self.loss(batch)
 
     def on_train_epoch_end(self):

@@ -50,7 +50,7 @@ def test_every_sequence_of_calls_gives_one_run_and_accounts_for_each_row(here, m
     def run_stage(error=None):
         nonlocal has_failed
         has_failed = error is not None
-        with contextlib.suppress(KeyError), stage.launch([session], None, True), stage.as_rank([session]):
+        with contextlib.suppress(KeyError), stage.launch([session], None, True), stage.as_rank([session], None):
             join([session], SINGLE_RANK)
             row()
             if error:

@@ -144,5 +144,6 @@ def conclude(path: str, launchers: int) -> int:
             "unchecked": unchecked,
             "findings": listed,
         }
+        os.makedirs(os.path.dirname(options["json"]), exist_ok=True)
         Path(options["json"]).write_text(json.dumps(report, indent=2))
     return FOUND if found else UNCHECKED * bool(unchecked)
