@@ -102,9 +102,12 @@ def _newest(fs: AbstractFileSystem, path: str) -> tuple[str | None, dict[str, st
 def _newest_first(fs: AbstractFileSystem, path: str) -> list[str]:
     if fs.isfile(path):
         return [path]
-    named = [file for file in fs.find(path) if os.path.splitext(file)[1] in _ENDINGS]
-    visible = [file for file in named if not os.path.basename(file).startswith(".")]
-    files = [file for file in visible if fs.exists(file)]  # a link may be dangling
+    files = [
+        file
+        for file in fs.find(path)
+        if os.path.splitext(file)[1] in _ENDINGS and not os.path.basename(file).startswith(".")
+        if fs.exists(file)  # a link may be dangling
+    ]
     return sorted(files, key=lambda file: (fs.modified(file), file), reverse=True)
 
 

@@ -33,6 +33,11 @@ def is_real(run: object) -> bool:
     return issubclass(type(run), Run)
 
 
+def _wandbs_class(run: Run) -> Any:
+    """Return the class that the run had before ``manage``."""
+    return getattr(run, "_wandbs_class", type(run))
+
+
 def is_finished(run: Run) -> bool:
     return getattr(run, "_is_finished", False) is True
 
@@ -52,7 +57,7 @@ def metadata(run: Run) -> RunMetadata:
 def log(run: Run, row: Values, step: int | None, commit: bool | None) -> None:
     """Call wandb's own ``log``, on the sender's thread."""
     _thread.is_blocking = True
-    getattr(run, "_wandbs_class", type(run)).log(run, row, step, commit)
+    _wandbs_class(run).log(run, row, step, commit)
 
 
 def current_step(run: Run) -> int:
@@ -87,7 +92,7 @@ def manage(run: Any, manager: object) -> None:
         for name in ("log", "watch", "unwatch", "finish"):  # in an older release it has its own
             vars(run).pop(name, None)
     vars(run)[_MANAGER] = manager
-    base: Any = getattr(run, "_wandbs_class", type(run))
+    base = _wandbs_class(run)
     object.__setattr__(run, "__class__", _managed(base, is_disabled))
     config.make_picklable(run.config, run.id)
 
@@ -212,7 +217,7 @@ def upload_progress(run: Any) -> tuple[object, bool]:
 
 def finish(run: Run, exit_code: int | None) -> None:
     with _until_written([run]):  # older releases return just before their service writes the end of the file
-        getattr(run, "_wandbs_class", type(run))._finish(run, exit_code)
+        _wandbs_class(run)._finish(run, exit_code)
 
 
 def forget(run: Run) -> None:

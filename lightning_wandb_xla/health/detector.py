@@ -227,8 +227,9 @@ class StepExaminer(loop.LoopListener):
                 return
         calls = self._trace and self._trace.stop()
         if calls and self._traced is detector:
-            ends_at = frames.place_here()
-            detector.add_traced(Step(calls, self._has_synced or api.is_eager(), counts.compiles > 0, ends_at))
+            detector.add_traced(
+                Step(calls, self._has_synced or api.is_eager(), counts.compiles > 0, frames.place_here())
+            )
         detector.add_counts(counts)
         self._at_step, self._has_synced, self._traced = now, False, detector
         self._trace = Trace([counters.ITEM, *detector.fallback_steps]) if detector.suspected else None

@@ -1,6 +1,7 @@
 """What a finding is, and the list of them that the processes of one host share."""
 
 import enum
+import itertools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -52,5 +53,5 @@ def enter(job: Job, finding: Finding) -> bool:
 
 def entered(job: Job) -> list[Finding]:
     """Return the host's findings, the most costly first."""
-    found = [Finding(*fields) for fields in job.folder.read_all("finding-").values()]
+    found = itertools.starmap(Finding, job.folder.read_all("finding-").values())
     return sorted(found, key=lambda finding: (finding.cost, -finding.amount, finding.text))

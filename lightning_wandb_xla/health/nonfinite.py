@@ -1,11 +1,12 @@
 """Finds the first logged value that is not finite, and the rank that had it first.
 
 A rank's fact is a list. It begins with how many optimizer steps the rank had taken, which unlike a row's own step has
-one meaning for all keys, and goes on with a phrase that says what it found.
+one meaning for all keys. A fraction gives the key's position in the step. A phrase follows that says what it found.
 """
 
 import math
 import re
+import textwrap
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
@@ -20,7 +21,7 @@ from lightning_wandb_xla.util.patch import TRAINERS, Patches
 
 #: The facts in a rank's status, and the causes of their findings.
 VALUE, PARAMETER = "nonfinite value", "nonfinite parameter"
-_MOST_RANKS, _MOST_WAITING = 8, 2000
+_MOST_WAITING = 2000
 _WATCHED = {"gradients_nonfinite/": "the gradient of", "parameters_nonfinite/": "the parameter"}
 patches = Patches()
 
@@ -34,8 +35,11 @@ def _end_batch(original: Callable[..., None], connector: Any) -> None:
     original(connector)
     trainer = connector.trainer
     if trainer.training:
-        logged = [one for one in trainer._results.values() if one.is_tensor and one.meta.on_step]
-        values = {one.meta.name: getattr(one, "_unsynced", one._forward_cache) for one in logged}
+        values = {
+            one.meta.name: getattr(one, "_unsynced", one._forward_cache)
+            for one in trainer._results.values()
+            if one.is_tensor and one.meta.on_step
+        }
         loop.tell("on_values", values, trainer.fit_loop.epoch_loop._batches_that_stepped, self_log.lines_of(trainer))
 
 
@@ -98,7 +102,9 @@ class ValueChecker:
                 line = lines.get(max((name for name in lines if name in str(key)), key=len, default=""))
                 where = f", logged at {line}," if line else ""
                 since = "" if last is None or last >= step - 1 else f" (it was last seen finite at step {last})"
-                self._note(VALUE, order, f"{key!r}{where} was {value} at step {step}{since}")
+                # A step's later keys, such as a gradient norm, may have it from another rank's earlier one.
+                position = [*self._last_finite, key].index(key) / 1e6
+                self._note(VALUE, order + position, f"{key!r}{where} was {value} at step {step}{since}")
 
     def check_watched(self, values: Values, order: int, step: int) -> None:
         """Find the first tensor of a ``watch`` row that is not finite. A gradient comes before the update."""
@@ -107,17 +113,17 @@ class ValueChecker:
                 if key.startswith(prefix) and values[key]:
                     self._note(PARAMETER, order, f"{what} {key.removeprefix(prefix)!r}, at step {step}")
 
-    def _note(self, name: str, order: int, found: str) -> None:
+    def _note(self, name: str, order: float, found: str) -> None:
         if order < self._job.own_status(self._rank).facts.get(name, [math.inf])[0]:
             self._job.set_fact(self._rank, name, [order, found])
 
 
-def value_finding(by_rank: dict[int, tuple[int, str]], is_whole_job: bool) -> str | None:
+def value_finding(by_rank: dict[int, tuple[float, str]], is_whole_job: bool) -> str | None:
     if not by_rank:
         return None
-    order, what = min(by_rank.values(), key=lambda fact: fact[0])
+    order, what = min(by_rank.values())
     ranks = [str(rank) for rank in by_rank if by_rank[rank][0] == order]
-    names = ", ".join(ranks[:_MOST_RANKS]) + " and others" * (len(ranks) > _MOST_RANKS)
+    names = textwrap.shorten(", ".join(ranks), 40, placeholder=" and others")
     who = f"rank {names} had it first" if len(ranks) == 1 else f"ranks {names} had it by then"
     scope = "" if is_whole_job else ", of this host's ranks"
     return (
@@ -126,5 +132,5 @@ def value_finding(by_rank: dict[int, tuple[int, str]], is_whole_job: bool) -> st
     )
 
 
-def parameter_finding(by_rank: dict[int, tuple[int, str]]) -> str | None:
+def parameter_finding(by_rank: dict[int, tuple[float, str]]) -> str | None:
     return f"The first non-finite tensor that watch saw is {min(by_rank.values())[1]}." if by_rank else None

@@ -3,7 +3,7 @@
 import math
 import time
 import weakref
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING
 
 from lightning_wandb_xla.client import arguments, opening, service
@@ -293,7 +293,7 @@ class Session:
     def open(self, adopt: Run | None = None) -> None:
         """Open the run in this process, whoever the caller is, and make the calls that have waited for it."""
         lifecycle = self.lifecycle
-        with threads.holding(lifecycle.lock, timeouts.open_or_finish) as is_held:
+        with self._holding_lock() as is_held:
             if not is_held:
                 message = "Another thread is still opening the run, so what is logged now is not recorded."
                 self.warnings.warn_once("opening", message)
@@ -319,6 +319,10 @@ class Session:
                 self._replay(lifecycle.client, config, waiting)
                 self.publish()
             self.activate()
+
+    def _holding_lock(self) -> AbstractContextManager[bool]:
+        """Wait for another thread that is opening or finishing the run. It yields False if that takes too long."""
+        return threads.holding(self.lifecycle.lock, timeouts.open_or_finish)
 
     def _intercept(self, client: RunClient) -> None:
         def wait_for_rows() -> None:
@@ -379,7 +383,7 @@ class Session:
         if self.is_plain_child() and self.info:
             return self.stand_in
         run = self.live_run(create)
-        if self.lifecycle.mock is not None:
+        if self.lifecycle.mock:
             return self.lifecycle.mock()
         return run or self.stand_in
 
@@ -395,7 +399,7 @@ class Session:
             self.is_used, self.is_superseded = True, False
             if STEP_KEY not in row.data and self.stages and not client.info.tensorboard:
                 plugins.load("numbers.steps:add_step")(row.data)
-        elif self.lifecycle.mock is not None:
+        elif self.lifecycle.mock:
             return self.experiment().log(row.data)
         else:
             self._decline(RunCall("log", ({"_timestamp": time.time(), **row.data}, row.step, row.commit)))
@@ -490,7 +494,7 @@ class Session:
                 self._failure_report.show(self.host_client)
 
     def show_failures(self, is_settled: bool | None = None) -> None:
-        with threads.holding(self.lifecycle.lock, timeouts.open_or_finish) as is_held:
+        with self._holding_lock() as is_held:
             if is_held and self.is_active:
                 self.open_if_created()
                 self._failure_report.show(self.host_client, is_settled)
@@ -534,7 +538,7 @@ class Session:
 
     def finish(self, exit_code: int | None = None) -> None:
         """End the run if that is the caller's to do, and else hand over its rows."""
-        if self.lifecycle.mock is not None and self.is_used:
+        if self.lifecycle.mock and self.is_used:
             return self.lifecycle.mock().finish(exit_code)
         if self.lifecycle.phase is Phase.CLOSED or is_helper_process():
             return
@@ -551,7 +555,7 @@ class Session:
 
     def detach(self) -> None:
         """Stop logging here. Another process will end the run, if there is one."""
-        with threads.holding(self.lifecycle.lock, timeouts.open_or_finish):
+        with self._holding_lock():
             self.lifecycle.give_up()
             self.plugins.finish(None)
             if self.lifecycle.client:
@@ -560,7 +564,7 @@ class Session:
 
     def end_run(self, exit_code: int | None, limit: float = math.inf) -> None:
         """End the run for good. A second caller waits for the first, since the process may be about to exit."""
-        with threads.holding(self.lifecycle.lock, timeouts.open_or_finish) as is_held:
+        with self._holding_lock() as is_held:
             if not is_held or self.lifecycle.is_over:
                 return
             with self.warnings.warn_on_error("open the run to end it"):

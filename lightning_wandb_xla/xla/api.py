@@ -1,8 +1,8 @@
 """Private names of torch-xla that look into a lazy tensor, compute it or read it. None of them donates a buffer."""
 
-import collections
 import functools
 import inspect
+import itertools
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -11,7 +11,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-from lightning_wandb_xla.util import xla
+from lightning_wandb_xla.util import nested, xla
 from lightning_wandb_xla.util.log import process_warnings
 from lightning_wandb_xla.util.torch import replace_kernels
 from lightning_wandb_xla.util.xla import device_waits, native
@@ -114,9 +114,9 @@ def has_all_inputs(tensors: list[Tensor]) -> bool:
         return False
 
 
-def are_same(first: Tensor, second: Tensor) -> bool:
-    """Whether both are the very same node of the pending graph."""
-    return native()._unique_id_for_ir_and_data(first) == native()._unique_id_for_ir_and_data(second)
+def node_of(tensor: Tensor) -> str:
+    """Equal for tensors that are the very same node of the pending graph, as a tensor and its clone are."""
+    return native()._unique_id_for_ir_and_data(tensor)
 
 
 def kind(tensor: Tensor) -> tuple[object, ...]:
@@ -129,12 +129,22 @@ def kind(tensor: Tensor) -> tuple[object, ...]:
 
 def compute(tensors: Iterable[Tensor]) -> None:
     """Start these tensors' own graph. Unlike a sync, it leaves all else pending, and the random seed as it is."""
-    by_device = collections.defaultdict(list)
-    for tensor in tensors:
-        by_device[tensor.device].append(tensor)
-    for group in by_device.values():
+    for _, on_one_device in itertools.groupby(tensors, Tensor.get_device):
+        group = list(on_one_device)
         with device_waits.timed():
-            native()._xla_sync_multi(group, devices=[], wait=False, sync_xla_data=False)
+            native()._xla_sync_multi(group + mark_repeats(group), devices=[], wait=False, sync_xla_data=False)
+
+
+def mark_repeats(tensors: list[Tensor]) -> list[Tensor]:
+    """Return what a graph over these tensors must also compute, so that its hash shows which of them are the same.
+
+    torch-xla gives ``(a, a, b)`` and ``(a, b, b)`` one hash, and would run the first one's graph for the second.
+    """
+    numbers: dict[str, int] = {}
+    pattern = [numbers.setdefault(node_of(tensor), len(numbers)) for tensor in tensors]
+    if len(numbers) == len(tensors):
+        return []
+    return [torch.zeros(2, device=tensors[0].device).roll(nested.checksum(pattern))]  # the shift is a part of the hash
 
 
 def wait_for_dispatch(device: torch.device) -> None:

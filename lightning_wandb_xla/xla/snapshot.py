@@ -185,7 +185,7 @@ class Snapshot:
             original = get_original()
             if original is not None:
                 original = api.unwrapped(original)
-                if api.are_same(original, self._clones[index]):
+                if api.node_of(original) == api.node_of(self._clones[index]):
                     unchanged[index] = original
         return unchanged
 
@@ -216,8 +216,9 @@ class Copy:
         self._tensors: list[Tensor] = []
         self.places: dict[Snapshot, Places] = collections.defaultdict(dict)
         for members in alike.values():
-            pack = Pack(torch.stack([clone for _, _, clone in members]))
-            self._tensors.append(pack.tensor)
+            clones = [clone for _, _, clone in members]
+            pack = Pack(torch.stack(clones))
+            self._tensors += [pack.tensor, *api.mark_repeats(clones)]
             for position, (snapshot, index, _) in enumerate(members):
                 self.places[snapshot][index] = pack, position
 

@@ -65,6 +65,18 @@ def now_and_then(logger):
     note("now and then", compiles=compiles)
 
 
+def one_tensor_under_two_keys(logger):
+    """First computed, and then pending in a loop with no sync."""
+    a, b = (torch.tensor(value).to("xla") for value in (2.0, 3.0))
+    for is_pending in (False, True):
+        for index in (0, 1, 0):
+            pair = (a.neg(), b.neg()) if is_pending else (a, b)
+            logger.log_metrics({"a": pair[0], "either": pair[index], "b": pair[1]})
+            if not is_pending:
+                torch_xla.sync()
+    note("upstream", stacks=[torch.stack(parts).neg().tolist() for parts in ([a, a, b], [a, b, b])])
+
+
 def thousands_without_a_sync(logger):
     value, held = torch.tensor(2.5).to("xla"), []
     torch_xla.sync()
@@ -108,7 +120,7 @@ def compiled(logger):
 if __name__ == "__main__":
     reads.MOST_HELD = 100
     SCENARIOS = (never_waits_for_the_last_steps, eager, now_and_then, thousands_without_a_sync)
-    for scenario in (*SCENARIOS, handler_in_a_sync, compiled):
+    for scenario in (*SCENARIOS, one_tensor_under_two_keys, handler_in_a_sync, compiled):
         timeouts.idle_read = 1000
         sent.clear()
         with XlaSafeWandbLogger(save_dir=scenario.__name__) as logger:

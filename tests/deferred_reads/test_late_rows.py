@@ -26,6 +26,13 @@ def test_a_pending_value_that_the_script_holds_does_not_change_the_training_grap
     assert [step for step, _ in job.run("now_and_then").series("value")] == [3, 5]
 
 
+def test_each_key_has_its_own_value_whichever_tensor_is_logged_twice(job):
+    rows = [[row[key] for key in ("a", "either", "b")] for row in job.run("one_tensor_under_two_keys").history]
+    assert rows == [[2 * sign, either * sign, 3 * sign] for sign in (1, -1) for either in (2, 3, 2)]
+    # Once this fails, torch-xla tells the two graphs apart, and `mark_repeats` can go.
+    assert job.note("upstream")["stacks"] == [[-2, -2, -3]] * 2
+
+
 def test_a_signal_handler_may_sync_or_finish_in_the_middle_of_a_sync(job):
     assert job.run("handler_in_a_sync").series("value") == [(0, 4), (1, 6)]
 

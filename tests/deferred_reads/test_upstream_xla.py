@@ -145,7 +145,7 @@ def test_torch_xla_still_needs_our_precautions(tmp_path):
         print("found", api.is_computed(total), api.is_computed(clone), pending)
         other = total * 2
         kinds = {api.kind(one) for one in (other, other.int(), other.expand(2), total)}
-        print("found", [api.are_same(other, one) for one in (other.clone(), total * 2)], len(kinds))
+        print("found", [api.node_of(other) == api.node_of(one) for one in (other.clone(), total * 2)], len(kinds))
         old = api.unwrapped(total)
         total += 3
         torch_xla.sync(wait=True)

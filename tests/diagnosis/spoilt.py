@@ -21,6 +21,9 @@ class BadBatch(common.Regression):
         self.log("loss", loss, sync_dist=self.is_synced)  # nan
         return loss
 
+    def on_train_batch_end(self, *args):
+        self.log("pending", self.linear.bias.sum(), logger=False)  # on XLA, it must not keep the others from being read
+
 
 def train(fabric, fault):
     torch.manual_seed(fabric.global_rank if fault == "seeds" else 0)

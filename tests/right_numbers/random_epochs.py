@@ -14,11 +14,11 @@ from torchmetrics.classification import BinaryF1Score, BinaryRecall
 from lightning_wandb_xla import XlaSafeWandbLogger
 
 
-def shards(seed, precision):
+def shards(seed, precision, ranks):
     """Each rank's scores and labels. bfloat16 holds the scores exactly, and fails only on a sum of many."""
     pick = random.Random(seed)
-    sizes = [pick.randint(1, 11) + 560 * (precision != "32-true") for _ in range(2)]
-    sizes[1] += sum(sizes) % 2 == 0  # so that the mean of the two counts is no integer
+    sizes = [pick.randint(1, 11) + 560 * (precision != "32-true") for _ in range(ranks)]
+    sizes[1] += sum(sizes) % 2 == 0  # so that the mean of the counts is no integer
     return [
         (torch.tensor([pick.randint(1, 63) / 64 for _ in range(size)]), torch.tensor(pick.choices([0, 1], k=size)))
         for size in sizes
@@ -61,7 +61,8 @@ class Model(L.LightningModule):
         self.objects = torch.nn.ModuleList(objects() for _ in seeds)
 
     def val_dataloader(self):
-        own = [TensorDataset(*shards(seed, self.precision)[self.global_rank]) for seed in self.seeds]
+        ranks = self.trainer.world_size
+        own = [TensorDataset(*shards(seed, self.precision, ranks)[self.global_rank]) for seed in self.seeds]
         return [DataLoader(data, batch_size=4 if self.precision == "32-true" else 2) for data in own]
 
     def validation_step(self, batch, index, dataloader_idx=0):

@@ -56,8 +56,7 @@ def examined(path: str, rank: Rank) -> Iterator[None]:
         followed.stop()
         examiner = followed.examiner
         if examiner and examiner.has_used_device:
-            counts = [followed.steps, examiner.evaluation.steps]
-            job.folder.write(f"steps-{rank.global_rank}-{os.getpid()}", counts)
+            job.folder.write(f"steps-{rank.global_rank}-{os.getpid()}", [followed.steps, examiner.evaluation.steps])
 
 
 _UNSEEN = "The script may have no logger with health=True, which would see its values."
@@ -137,12 +136,11 @@ def conclude(path: str, launchers: int) -> int:
     lines += [textwrap.fill(f"- {text}", 110, subsequent_indent="  ", break_on_hyphens=False) for text in found]
     write("\n".join(filter(None, lines)) + "\n")
     if "json" in options:
-        listed = [{"text": text, "places": list(map(":".join, frames.PLACE.findall(text)))} for text in found]
         report = {
             "training_steps": training,
             "evaluation_steps": evaluation,
             "unchecked": unchecked,
-            "findings": listed,
+            "findings": [{"text": text, "places": list(map(":".join, frames.PLACE.findall(text)))} for text in found],
         }
         os.makedirs(os.path.dirname(options["json"]), exist_ok=True)
         Path(options["json"]).write_text(json.dumps(report, indent=2))
