@@ -46,10 +46,6 @@ class Row:
     #: Records a plugin's own row after this one. Within ``on_row``, an error of the device would become a warning.
     record_next: Callable[[], None] | None = None
 
-    def note_read(self) -> None:
-        if self.on_read:
-            self.on_read(self.data)
-
     @classmethod
     def of_user(cls, data: Mapping[str, object], step: SupportsIndex | None, commit: bool | None) -> "Row":
         """Make one from the arguments of ``run.log``."""

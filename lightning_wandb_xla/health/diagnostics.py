@@ -1,6 +1,7 @@
 """Follows one rank, and draws conclusions from all ranks' facts. It needs a ``Job``, and no run."""
 
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -135,5 +136,5 @@ def conclude(statuses: dict[int, RankStatus], ignored: Sequence[str]) -> list[Fi
         nonfinite.PARAMETER: nonfinite.parameter_finding(facts(nonfinite.PARAMETER)),
     }
     found = [Finding(*fields) for own in facts(_FINDINGS).values() for fields in own.values()]
-    together = [Finding(cause, text) for cause, text in texts.items() if text]
-    return found + [finding for finding in together if not findings.is_ignored(finding, ignored)]
+    together = itertools.starmap(Finding, texts.items())
+    return found + [finding for finding in together if finding.text and not findings.is_ignored(finding, ignored)]

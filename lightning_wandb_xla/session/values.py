@@ -64,7 +64,8 @@ class Recorder:
 
     def send(self, row: Row, sink: Sink | None) -> None:
         """Go on with a row of plain values."""
-        row.note_read()
+        if row.on_read:
+            row.on_read(row.data)
         if sink:
             self.after_rows(functools.partial(sink.add, row), rows=1, is_quick=True)
 

@@ -74,7 +74,8 @@ class StepReport:
         def send() -> None:
             if self.values:
                 row.data |= self.values
-                row.note_read()
+                if row.on_read:
+                    row.on_read(row.data)
                 client.add(row)
 
         self.session.recorder.after_rows(send, rows=1)

@@ -45,7 +45,8 @@ class DeferringRecorder(Recorder):
                     self.session.warnings.warn_once(key, _GONE.format(key))
             if sink and len(values) < len(lazy.outline):
                 self.session.lost_rows.add("a value of theirs was gone before its step ran", warn=False)
-            row.note_read()
+            if row.on_read:
+                row.on_read(row.data)
             if sink:
                 sink.add(row)
 
