@@ -35,7 +35,8 @@ def watch(path: str, timeout: float, init: "InitArguments", secrets: list[str]) 
     """Watch the job of this shared folder until it has no heartbeat. ``init`` is for ``wandb.init``."""
     redact.remember(secrets)
     job = Job(path, process_warnings)
-    pauses, slept_at = Pauses(timeout, functools.partial(_locate, job)), time.monotonic()
+    pauses = Pauses(timeout, functools.partial(_locate, job))
+    slept_at = time.monotonic()
     for beats in iter(lambda: heartbeat.read(job.folder.path), []):
         now = time.monotonic()
         if now > slept_at + _SUSPENDED or any(process.is_suspended(beat.pid) for beat in beats):
@@ -52,13 +53,15 @@ def watch(path: str, timeout: float, init: "InitArguments", secrets: list[str]) 
 
 def _locate(job: Job, beats: list[Heartbeat]) -> list[RankLocation]:
     """Give each process the time to push its stacks anew, and return where each rank is."""
-    now, path = time.monotonic(), job.folder.path
+    now = time.monotonic()
+    path = job.folder.path
 
     def silent_processes() -> set[int]:
         return {beat.pid for beat in heartbeat.read(path) if beat.ticked_at < now}
 
     threads.poll(lambda: not silent_processes(), timeouts.stack)
-    silent, found = silent_processes(), []
+    silent = silent_processes()
+    found = []
     pushed = {
         (status.pid, (status.rank or [heartbeat.STARTING])[0]): status.facts.get(heartbeat.STACK)
         for status in job.mirror.statuses() + job.local_statuses()
@@ -67,7 +70,12 @@ def _locate(job: Job, beats: list[Heartbeat]) -> list[RankLocation]:
         pid_holding_gil = beat.pid if beat.pid in silent else None
         frames = stacks.dump(path, beat.pid, beat.thread) if pid_holding_gil else pushed.get((beat.pid, beat.rank))
         stack = tuple(map(Frame._make, frames or ()))
-        found.append(RankLocation(beat.rank, beat.step, beat.position, stack, beat.is_compiling, pid_holding_gil))
+        # A process that is silent cannot say that its compile has ended.
+        found.append(
+            RankLocation(
+                beat.rank, beat.step, beat.position, stack, beat.is_compiling and not pid_holding_gil, pid_holding_gil
+            )
+        )
     return found
 
 

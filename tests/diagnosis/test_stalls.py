@@ -18,8 +18,10 @@ from stalled import TIMEOUT
 
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.accelerate import XlaSafeWandbTracker
-from lightning_wandb_xla.stalls import watchdog
+from lightning_wandb_xla.job.job import Job as SharedJob
+from lightning_wandb_xla.stalls import heartbeat, watchdog
 from lightning_wandb_xla.testing import read_run, reader
+from lightning_wandb_xla.util.timeouts import timeouts
 
 slow = pytest.mark.slow
 
@@ -29,6 +31,16 @@ def verdict_of(job, fault):
     line = job.await_note(fault)[0]["line"]
     pattern = rf"Stalled: (.*stalled\.py:{line}\b.*)\. No step had ended for \d+ s"
     return until(lambda: re.search(pattern, job.output), 40)[1], f"stalled.py:{line}"
+
+
+@pytest.mark.parametrize("is_silent", [False, True])
+def test_a_process_that_has_gone_silent_is_not_taken_to_compile_still(tmp_path, monkeypatch, is_silent):
+    ticked_at = time.monotonic() + (-1 if is_silent else 60)
+    beat = heartbeat.Heartbeat(0, os.getpid(), 0, 1, 0, is_compiling=True, ticked_at=ticked_at)
+    (tmp_path / "heartbeat-0").write_bytes(heartbeat.LAYOUT.pack(*beat))
+    monkeypatch.setattr(timeouts, "stack", 0)
+    (found,) = watchdog._locate(SharedJob(str(tmp_path), None), [beat])
+    assert (found.is_compiling, bool(found.pid_holding_gil)) == (not is_silent, is_silent)
 
 
 def reports(run):

@@ -129,7 +129,7 @@ def test_nothing_leaks_into_the_environment_and_nothing_warns(here, capfd, monke
         with XlaSafeWandbLogger(offline=True, id="named") as logger:
             logger.log_metrics({"a": 1})
     assert os.environ.items() - before.items() == {("WANDB_SERVICE", os.environ["WANDB_SERVICE"])}
-    assert "WARNING" not in capfd.readouterr().err
+    assert "WARNING" not in capfd.readouterr().err.replace(common.OFFLINE_RESUME, "")
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,8 @@ def test_two_cpu_processes(tmp_path):
         f"--master-port={free_port()}",
         "--local-addr=127.0.0.1",
     ]
-    job = Job(tmp_path, "accelerate_loop.py", "cpu", prefix=torchrun, env={"USE_TORCH_XLA": "0"}).wait()
+    # Accelerate reads the variable as it is imported, which the warm process may have done.
+    job = Job(tmp_path, "accelerate_loop.py", "cpu", prefix=torchrun, env={"USE_TORCH_XLA": "0"}, cold=True).wait()
     assert_exact(job, "inside", 2, "MULTI_CPU")
 
 

@@ -44,7 +44,7 @@ def test_one_run_has_each_step_once_with_ordinal_zeros_value(run):
 
 def test_nothing_is_said_in_ordinary_use(job):
     for noise in ("Traceback", "wandb: WARNING", "wandb: ERROR"):
-        assert noise not in job.output
+        assert noise not in job.output.replace(common.OFFLINE_RESUME, "")
     assert job.warnings == []
 
 

@@ -5,7 +5,7 @@ import sys
 
 import common
 import pytest
-from harness import ROOT, Job, xla
+from harness import Job, xla
 from internals import session_of
 
 from lightning_wandb_xla import XlaSafeWandbLogger
@@ -32,7 +32,7 @@ def test_a_process_that_constructs_no_logger_is_unchanged(tmp_path):
 
 
 def test_importing_the_package_imports_nothing_else(tmp_path):
-    script = "import importlib, sys; before = set(sys.modules); import lightning_wandb_xla._factories"
+    script = "import importlib, sys, types; before = set(sys.modules); import lightning_wandb_xla._factories"
     script += "; print(sum(hasattr(sys.modules[name], '__file__') for name in sys.modules.keys() - before))"
     assert Job(tmp_path, script, prefix=["-c"]).wait().output == "2\n"
 
@@ -74,7 +74,7 @@ def test_a_row_takes_few_of_our_calls(here, global_rank, most):
             sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
             logger.log_metrics({"loss": 0.5}, step)
             sys.setprofile(None)
-    ours = [code.co_name for code in calls if code.co_filename.startswith(str(ROOT / "lightning_wandb_xla"))]
+    ours = [code.co_name for code in calls if "/lightning_wandb_xla/" in code.co_filename]
     assert "log_metrics" in ours and len(ours) <= most, ours
 
 

@@ -24,6 +24,8 @@ _generator = torch.Generator().manual_seed(0)
 X = torch.randn(64, 4, generator=_generator)
 Y = X @ torch.randn(4, 1, generator=_generator)
 GLOBAL_BATCH, LR = 16, 0.1
+#: wandb 0.28 says this of the default `resume="allow"`, to the stock logger too.
+OFFLINE_RESUME = "WARNING `resume` will be ignored"
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
 
 
