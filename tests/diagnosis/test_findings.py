@@ -105,6 +105,7 @@ def test_compiles_that_level_off_are_no_finding_and_those_that_go_on_unseen_are(
 
 def test_a_job_that_never_stops_compiling_hears_of_it_while_it_runs(monkeypatch):
     monkeypatch.setattr(detector, "has_compiled", lambda: False)  # another test may have
+    monkeypatch.setattr(detector.counters, "compile_seconds", lambda: 6.5)
     found = []
     loop = ProblemDetector("training", found.append)
     for step in range(70):

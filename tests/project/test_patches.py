@@ -85,5 +85,6 @@ def test_a_plain_script_gets_only_the_patches_that_serve_it(tmp_path):
     assert note["is_global"]
 
 
+@pytest.mark.xla
 def test_each_patch_is_listed_with_its_reason():
     assert "Fabric.save of lightning (adapter.fabric)\n    No hook lets a checkpoint name its run.\n" in table()

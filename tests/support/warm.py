@@ -140,6 +140,7 @@ class Spare:
         self._scripts = {os.path.abspath(word) for word in job["command"] if word.endswith(".py")}
         os.register_at_fork(after_in_child=connection.close)  # the spare ends when its owner does
         _posixsubprocess.fork_exec = subprocess._fork_exec = self.fork_exec
+        subprocess._USE_POSIX_SPAWN = False  # from Python 3.13 on, most calls would take that way
 
     def _can_run(self, command, env):
         """Any other program, such as our watchdog, might not import the libraries at all."""
