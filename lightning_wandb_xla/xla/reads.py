@@ -7,7 +7,8 @@ has a later step to run meanwhile. If no sync follows, a background thread reads
 Guaranteed: a value is the one at logging time; callbacks are made in order; no sync is added; ranks that log the same
 run the same graphs, whichever of them reads; a device error is raised in the rank's thread, at a sync or a read; the
 background thread keeps the rank waiting only while the device's lock would.
-Not guaranteed: the same graphs if only some ranks log a pending tensor. ``lone_keys`` warns of that.
+Not guaranteed: the same graphs if only some ranks log a pending tensor. ``lone_keys`` warns of that. And if the script
+reads a failed graph's tensor at the very moment when the background thread takes the error, torch-xla aborts.
 """
 
 import collections

@@ -30,7 +30,8 @@ def fail_while_the_background_reads(logger):
         large, small = too_large(value), value + 1
         torch_xla.sync()
     common.wait_until(lambda: reads.of_this_rank()._errors, "the background thread did not take the error")
-    del large
+    with reads.of_this_rank()._device_lock:  # it holds that until it has also hooked the script's reads
+        del large
     return small
 
 
