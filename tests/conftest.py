@@ -76,7 +76,7 @@ def no_unexpected_warning():
 
 @pytest.fixture(autouse=True)
 def no_swallowed_error(request, caplog):
-    """Unless the test has the mark ``swallows``. ``Job.wait`` does the same for other processes."""
+    """Unless the test has the mark ``swallows``. ``Job.wait`` allows other processes none."""
     yield
     if not request.node.get_closest_marker("swallows"):
         records = [record for record in caplog.get_records("call") if record.name == "lightning_wandb_xla"]

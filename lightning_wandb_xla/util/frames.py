@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import FrameType
@@ -72,9 +73,9 @@ def is_path_or_line(value: object) -> bool:
     return isinstance(value, str) and bool(re.fullmatch(r"[^:]+(:\d+)?", value))
 
 
-def outwards(frame: FrameType | None = None) -> Iterator[FrameType]:
-    """Yield a frame and those that have called it. By default it begins with the caller's."""
-    frame = frame or sys._getframe(1)
+def outwards() -> Iterator[FrameType]:
+    """Yield the caller's frame and those that have called it."""
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         yield frame
         frame = frame.f_back
@@ -93,9 +94,7 @@ def innermost_of(thread: int) -> FrameType | None:
 
 
 def stack_of(frame: FrameType | None) -> Stack:
-    if frame is None:
-        return ()
-    return stack_of_lines((outer, outer.f_lineno) for outer in outwards(frame))
+    return stack_of_lines(traceback.walk_stack(frame)) if frame else ()
 
 
 def here() -> Stack:

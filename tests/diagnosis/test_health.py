@@ -128,8 +128,7 @@ def test_under_ddp(tmp_path):
 
 
 def test_a_log_reaches_the_run_if_the_writer_dies_while_saving_it(tmp_path):
-    job = Job(tmp_path, "unhealthy.py", "ddp_fork", "killed")
-    job.wait(swallows=["by peer"])  # Lightning's SIGTERM handler may raise that while rank 1 is leaving
+    job = Job(tmp_path, "unhealthy.py", "ddp_fork", "killed").wait()
     assert "out 0\n" in log_of(job.run("killed"), 0)
     assert job.run("killed").summary["failure"].endswith("died of SIGKILL, so the host may have run out of memory")
 

@@ -79,6 +79,13 @@ def test_a_killed_writer_fails_the_run_and_loses_two_steps_at_most_and_on_xla_si
     assert [one["metadata"]["original_filename"] for one in run.artifacts] == ["epoch=2-step=9.ckpt"]
 
 
+def test_an_error_of_lightnings_sigterm_handler_is_not_called_ours(tmp_path):
+    job = fit(tmp_path, "ddp_fork", None, "--fault", "raise", "--core", 1, "--catch", "--sigterm-in-report").wait()
+    assert job.notes("handler raised") and job.warnings == []
+    assert job.run().summary["failure"].startswith("core 1: ValueError: boom")
+    assert job.run().series("tag") == common.tags(2)
+
+
 @pytest.mark.xla
 def test_a_failure_shows_while_the_other_cores_block(tmp_path, server):
     job = fit(tmp_path, "tpu", "2x2", "--fault", "raise-alone", "--core", 3, env=server.env)

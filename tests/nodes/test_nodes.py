@@ -34,10 +34,7 @@ def test_the_main_run_knows_the_other_nodes_slowness_stall_nan_and_error(tmp_pat
 @slow
 @pytest.mark.parametrize(("way", "ranks"), [("trainer", 2), ("finally", 1), ("plain", 1)])
 def test_the_first_real_error_needs_no_option(tmp_path, way, ranks):
-    # Lightning's SIGTERM handler broadcasts. If the peers have gone, it raises wherever a failing rank happens to be.
-    swallows = ["/gloo/"] * (way == "trainer")
-    jobs = two_nodes(tmp_path, "on_two_nodes.py", way, "raise", ranks=ranks)
-    first, second = (job.wait(1, swallows=swallows) for job in jobs)
+    first, second = (job.wait(1) for job in two_nodes(tmp_path, "on_two_nodes.py", way, "raise", ranks=ranks))
     run = first.run()
     assert (run.summary["failure"], run.preempted) == (f"core {2 * ranks - 1}: {CAUSE}", False)
     assert run.series("tag") == common.tags(8) and second.runs == []

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 import time
 
 import common
@@ -15,6 +16,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins.environments import LightningEnvironment, LSFEnvironment
 
 from lightning_wandb_xla import XlaSafeWandbLogger
+from lightning_wandb_xla.job.job import Job
 from lightning_wandb_xla.util.timeouts import timeouts
 
 parser = argparse.ArgumentParser()
@@ -29,6 +31,7 @@ parser.add_argument("--catch", action="store_true")
 parser.add_argument("--then", choices=["test", "refit"])
 parser.add_argument("--checkpoint-every", type=int)
 parser.add_argument("--handler", action="store_true", help="install a SIGTERM handler first")
+parser.add_argument("--sigterm-in-report", action="store_true", help="signal a worker as it reports its failure")
 parser.add_argument("--tensorboard", action="store_true")
 parser.add_argument("--cluster")
 parser.add_argument("--no-early-row", action="store_true", help="leave a lazy logger unused until the launch")
@@ -39,6 +42,23 @@ timeouts.upload = args.patience
 
 def handler(signum, frame):
     note("handler")
+
+
+def signal_in_report():
+    """The launcher's SIGTERM reaches a rank whose peer has died, just as that rank notes its own error."""
+    add_cause = Job.add_cause
+
+    def signal_and_add(*arguments):
+        if threading.current_thread() is threading.main_thread():
+            Job.add_cause = add_cause
+            try:
+                signal.raise_signal(signal.SIGTERM)
+            except RuntimeError:
+                note("handler raised")
+                raise
+        add_cause(*arguments)
+
+    Job.add_cause = signal_and_add
 
 
 class Mpi(LightningEnvironment):
@@ -57,6 +77,8 @@ class Model(common.Regression):
         run = self.logger.experiment
         where = {"ordinal": self.global_rank, "host": self.trainer.node_rank}
         note("core", version=self.logger.version, id=run.id, config=dict(run.config), plain=dict(wandb.config), **where)
+        if args.sigterm_in_report and self.global_rank != args.core:
+            signal_in_report()
         if args.tensorboard and self.global_rank == 0:
             from torch.utils.tensorboard import SummaryWriter
 

@@ -113,8 +113,7 @@ class Job:
             self.process = warm.Forked(server, command, self.folder.absolute(), env | QUICK_COMPILER, self._log)
         Job.started.append(self)
 
-    def wait(self, code=0, seconds=240, swallows=()):
-        """``swallows`` has a part of the warning for each error that the package is expected to swallow."""
+    def wait(self, code=0, seconds=240):
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(seconds)
         found = self.process.returncode
@@ -122,7 +121,7 @@ class Job:
             self.kill()
         assert found is not None and code in (found, None), f"exit code {found}:\n{self.output[-6000:]}"
         swallowed = [text for text in self.warnings if text.startswith("Could not ")]
-        assert [text for text in swallowed if not any(part in text for part in swallows)] == []
+        assert not swallowed, swallowed
         return self
 
     def processes(self):
