@@ -8,6 +8,7 @@ import pytest
 from harness import Job, xla
 from internals import session_of
 
+import lightning_wandb_xla
 from lightning_wandb_xla import XlaSafeWandbLogger
 from lightning_wandb_xla.rank import Rank
 
@@ -40,6 +41,7 @@ def test_importing_the_package_imports_nothing_else(tmp_path):
 PLAIN = """
 import os, sys, threading
 import common
+import lightning_wandb_xla
 from lightning_wandb_xla import XlaSafeWandbLogger
 listed = []
 sys.addaudithook(lambda event, args: event in ("os.listdir", "os.scandir") and listed.append(str(args[0])))
@@ -51,7 +53,7 @@ class Model(common.Regression):
         common.note("trained", listed=[path for path in listed if "-xla-" in path], threads=len(threads))
 common.trainer(XlaSafeWandbLogger(), max_epochs=5).fit(Model())
 files = {name: vars(module).get("__file__") or "" for name, module in sys.modules.items()}
-common.note("loaded", modules=[name for name, file in files.items() if "lightning_wandb_xla/" in file])
+common.note("loaded", modules=[name for name, file in files.items() if file.startswith(*lightning_wandb_xla.__path__)])
 """
 
 
@@ -74,7 +76,7 @@ def test_a_row_takes_few_of_our_calls(here, global_rank, most):
             sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
             logger.log_metrics({"loss": 0.5}, step)
             sys.setprofile(None)
-    ours = [code.co_name for code in calls if "/lightning_wandb_xla/" in code.co_filename]
+    ours = [code.co_name for code in calls if code.co_filename.startswith(*lightning_wandb_xla.__path__)]
     assert "log_metrics" in ours and len(ours) <= most, ours
 
 
