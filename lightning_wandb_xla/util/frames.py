@@ -76,7 +76,7 @@ def is_path_or_line(value: object) -> bool:
 def outwards() -> Iterator[FrameType]:
     """Yield the caller's frame and those that have called it."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    while frame:
         yield frame
         frame = frame.f_back
 

@@ -55,9 +55,11 @@ class WarningCache:
 
     def report_error(self, what: str, error: Exception) -> None:
         """Warn "Could not <what>" once for each kind of error, and log every one with its traceback."""
+        functions = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
         # Lightning's SIGTERM handler broadcasts. If a peer has gone, it raises in whatever code it has interrupted.
-        is_ours = "_sigterm_notifier_fn" not in "".join(traceback.format_tb(error.__traceback__))
-        is_new = is_ours and self.warn_once((what, type(error)), f"Could not {what}: {error!r}")
+        is_new = "_sigterm_notifier_fn" not in functions and self.warn_once(
+            (what, type(error)), f"Could not {what}: {error!r}"
+        )
         with contextlib.suppress(Exception):  # its traceback has the script's own error, whose methods may raise
             log.log(logging.ERROR if is_new else logging.DEBUG, "Could not %s", what, exc_info=error)
 

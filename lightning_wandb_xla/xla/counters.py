@@ -42,5 +42,4 @@ def reads() -> int:
 
     It copies XLA's last thousand samples, which takes about a millisecond.
     """
-    found = native()._xla_metric_data("TransferFromDeviceTime") or [0]
-    return found[0] - api.deferred_reads
+    return (native()._xla_metric_data("TransferFromDeviceTime") or [0])[0] - api.deferred_reads
