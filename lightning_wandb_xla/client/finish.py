@@ -65,13 +65,14 @@ def drop_abandoned(exit_code: int | None, limit: float = math.inf) -> None:
 
 def _wait(task: Future[None], run: Run, patience: float, limit: float) -> None:
     start = progress_at = alive_at = time.monotonic()
-    progress, question = None, None
+    progress = question = None
     while not threads.wait(task, 1):
         now = time.monotonic()
         if question is not None and question.done() and not question.exception():  # no answer is no progress
             found, is_rate_limited = question.result()
             if found != progress:
-                progress, progress_at, alive_at = found, now, now
+                progress = found
+                progress_at = alive_at = now
             elif is_rate_limited:
                 alive_at = now
         if now > min(alive_at + patience, progress_at + max(patience, timeouts.rate_limit), start + limit):

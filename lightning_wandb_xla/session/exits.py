@@ -3,7 +3,6 @@
 import atexit
 import functools
 import itertools
-import math
 import multiprocessing
 import multiprocessing.popen_fork
 import os
@@ -89,12 +88,8 @@ def _at_exit() -> None:
             else:
                 session.report_lost_rows(is_last=True)
             session.job.mirror.close()
-        _clean_up(script_code, math.inf)
-
-
-def _clean_up(exit_code: int, limit: float) -> None:
-    finish.drop_abandoned(exit_code, limit)
-    folder.remove_own_folders()
+        finish.drop_abandoned(script_code)
+        folder.remove_own_folders()
 
 
 # SIGTERM. All of this runs in the shutdown thread, or in threads that it waits for with a deadline.
@@ -110,7 +105,8 @@ def _on_sigterm(is_fatal: bool) -> None:
     if is_fatal:
         shutdown.stop_workers(multiprocessing.active_children())
         _for_each(sessions, "finish the run", _end_run, timeouts.sigterm_finish + 2)
-        _clean_up(shutdown.TERMINATED, limit=1)
+        finish.drop_abandoned(shutdown.TERMINATED, limit=1)
+        folder.remove_own_folders()
 
 
 def _is_idle_pool_worker(stack: frames.Stack) -> bool:

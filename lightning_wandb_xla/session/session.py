@@ -210,7 +210,7 @@ class Session:
     def mark_used(self) -> None:
         self.is_used, self.is_superseded = True, False
 
-    def mark_superseded(self, is_superseded: bool = True) -> None:
+    def mark_superseded(self, is_superseded: bool) -> None:
         self.is_superseded = is_superseded
 
     def mark_as_predating_workers(self) -> None:
