@@ -17,9 +17,9 @@ from lightning_wandb_xla.util import threads
 from lightning_wandb_xla.util.log import warn
 from lightning_wandb_xla.util.timeouts import timeouts
 
-#: Runs that the service is still trying to upload. With any, wandb's own exit handler would block.
-_abandoned: list[Run] = []
-threads.in_forked_child(_abandoned.clear)
+#: Runs that the service is still trying to upload. With any, wandb's own teardown can block for ever.
+abandoned: list[Run] = []
+threads.in_forked_child(abandoned.clear)
 
 
 def finish(client: RunClient, exit_code: int, limit: float) -> None:
@@ -38,14 +38,14 @@ def finish(client: RunClient, exit_code: int, limit: float) -> None:
 
 def _finish(run: Run, exit_code: int, limit: float, is_unresponsive: bool = False) -> None:
     run_id, folder, patience = run.id, Path(run.dir).parent, timeouts.upload
-    if is_unresponsive or wandb_run.server_of(run) in map(wandb_run.server_of, _abandoned):
+    if is_unresponsive or wandb_run.server_of(run) in map(wandb_run.server_of, abandoned):
         patience = min(patience, timeouts.hopeless_upload)
     task = wandb_run.start_blocking(lambda: wandb_run.finish(run, exit_code))
     try:
         _wait(task, run, patience, limit)
     finally:
         if not task.done() or task.exception():
-            _abandoned.append(run)
+            abandoned.append(run)
             cause = "the W&B server or wandb's service did not take it in time"
             if task.done():
                 cause = f"wandb could not finish it ({task.exception()!r})"
@@ -55,12 +55,12 @@ def _finish(run: Run, exit_code: int, limit: float, is_unresponsive: bool = Fals
 
 def drop_abandoned(exit_code: int | None, limit: float = math.inf) -> None:
     """End the service if it is stuck on a run. First finish its other runs, as wandb would have."""
-    if _abandoned:
+    if abandoned:
         for run in service.open_runs():
             _finish(run, exit_code or 0, limit)
-        wandb_run.close_files(_abandoned)
+        wandb_run.close_files(abandoned)
         service.discard()
-        _abandoned.clear()
+        abandoned.clear()
 
 
 def _wait(task: Future[None], run: Run, patience: float, limit: float) -> None:

@@ -30,6 +30,8 @@ def follow() -> None:
             if client and session.lifecycle.owner is not Owner.USER:
                 client.capture_console(session is registry.latest and session.is_active, is_wanted)
         _set_globals()
+        if finish.abandoned:  # wandb.teardown() has to drop them, even once the last logger has ended
+            patches.apply("abandoned runs")
 
 
 def _open_runs() -> list[Run]:
@@ -113,4 +115,5 @@ def _teardown(original: Callable[[int | None], None], exit_code: int | None = No
         if session.lifecycle.client:
             session.finish(exit_code)
     finish.drop_abandoned(exit_code)
+    patches.release("abandoned runs")
     original(exit_code)

@@ -133,3 +133,18 @@ def test_giving_up_on_our_upload_does_not_cost_another_run(online, monkeypatch):
         theirs.log({"a": 1})
         wandb.teardown()
         assert [(run.series("a", "_step"), run.exit_code) for run in healthy.runs] == [([(0, 1)], 0)]
+
+
+@pytest.mark.timeout(60)
+def test_teardown_does_not_wait_for_a_service_that_has_an_abandoned_run(online, monkeypatch):
+    """A service that is answering such a run can miss the request to end. A frozen one always does."""
+    monkeypatch.setattr(timeouts, "upload", 0.2)
+    teardown = wandb.teardown
+    with pytest.warns(LoggingWarning, match="not fully uploaded"), XlaSafeWandbLogger() as logger:
+        logger.log_metrics({"a": 1}, 0)
+        online.down = True
+    process = psutil.Process(service.connection()._proc._process.pid)
+    process.suspend()
+    wandb.teardown()
+    process.wait(30)
+    assert wandb.teardown is teardown
