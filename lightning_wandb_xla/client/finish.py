@@ -68,7 +68,7 @@ def _wait(task: Future[None], run: Run, patience: float, limit: float) -> None:
     progress = question = None
     while not threads.wait(task, 1):
         now = time.monotonic()
-        if question is not None and question.done() and not question.exception():  # no answer is no progress
+        if question and question.done() and not question.exception():  # no answer is no progress
             found, is_rate_limited = question.result()
             if found != progress:
                 progress = found

@@ -42,7 +42,7 @@ def _set_globals() -> None:
     theirs, latest = wandb_globals.own_run(), registry.latest
     client = latest and latest.lifecycle.client
     is_plain = theirs is None and registry.is_same_for_all_threads()
-    is_written_here = latest and not process.is_child() and latest.role() in (Role.WRITER, Role.TOO_LATE)
+    is_written_here = latest and client and not process.is_child() and latest.role() in (Role.WRITER, Role.TOO_LATE)
     if not registry.active:
         wandb_globals.stop_answering()
     elif is_plain and is_written_here and client and client.run is not None:
